@@ -1,0 +1,1 @@
+"""One pinned inference engine per GPU, behind one OpenAI-compatible endpoint."""

@@ -1,0 +1,1 @@
+"""A replica's life: its engine profile, process, state machine and health."""

@@ -1,0 +1,1 @@
+"""What GPUs the machine has, and which replica gets which."""

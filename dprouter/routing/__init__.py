@@ -1,0 +1,1 @@
+"""Who gets a request, and when. No I/O here: the clock is an argument."""
