@@ -1,0 +1,38 @@
+name: vllm
+program: vllm
+install: pip install vllm
+rank: {gpu: 1}
+
+launch:
+  args:
+    - [serve, "{model}"]
+    - [--served-model-name, "{name}"]
+    - [--host, 127.0.0.1, --port, "{port}"]
+    - [--max-model-len, "{max_model_len}"]
+    # The default is 0, with which replicas answer the same prompts with the same samples.
+    - [--seed, "{seed}"]
+    # Reports cached tokens in `usage`. Prefix caching and metrics are on by default.
+    - [--enable-prompt-tokens-details]
+  env:
+    # vLLM scans upwards from this port for its internal sockets.
+    VLLM_PORT: "{internal_port}"
+    VLLM_HOST_IP: 127.0.0.1
+    GLOO_SOCKET_IFNAME: lo
+    # Replicas that compile into one folder read each other's half-written files.
+    VLLM_CACHE_ROOT: "{cache_dir}/vllm"
+    TRITON_CACHE_DIR: "{cache_dir}/triton"
+    TORCHINDUCTOR_CACHE_DIR: "{cache_dir}/inductor"
+    VLLM_NO_USAGE_STATS: "1"
+    HF_HUB_DISABLE_TELEMETRY: "1"
+
+gpu:
+  args:
+    - [--tensor-parallel-size, "{group_size}"]
+    - [--gpu-memory-utilization, "{memory_fraction}"]
+  env:
+    NCCL_SOCKET_IFNAME: lo
+
+cpu:
+  env:
+    # By default every replica binds its threads to the same cores.
+    VLLM_CPU_OMP_THREADS_BIND: nobind
