@@ -1,0 +1,93 @@
+"""Fetch a model from its hub once, before any replica starts.
+
+The work is done by a child process, `dprouter.fleet.download`: the hubs' libraries stay out of the
+gateway's memory, and a transfer that hangs can be killed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import sys
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+
+log = logging.getLogger("dprouter")
+
+Weights = Literal["safetensors", "gguf"]
+Cause = Literal["model-access", "model-not-found"]
+
+
+class ModelUnavailable(Exception):
+    """The hub gave a definite no, and the cache holds no whole copy."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.message = message
+
+
+class Order(msgspec.Struct, frozen=True):
+    """What the child is asked for."""
+
+    model: str
+    hub: str
+    weights: Weights
+    revision: str | None
+
+
+class Note(msgspec.Struct, tag=True):
+    level: int
+    message: str
+
+
+class Fetched(msgspec.Struct, tag=True):
+    path: str
+
+
+class Refused(msgspec.Struct, tag=True):
+    cause: Cause
+    message: str
+
+
+Report = Note | Fetched | Refused
+
+
+async def fetch_model(
+    model: str, hub: str, weights: Weights, *, revision: str | None, env: Mapping[str, str]
+) -> str:
+    """Return what to hand the engine: a local folder, or a GGUF file (the first, if sharded).
+
+    When the hub can't be reached and nothing is cached, warn and return `model` unchanged: the
+    engine may still have a way to it.
+    """
+    order = msgspec.json.encode(Order(model, hub, weights, revision)).decode()
+    pipe = asyncio.subprocess.PIPE
+    # Nothing is written to the child's stdin. It closes when we die, and the child then ends.
+    child = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "dprouter.fleet.download", order),
+        stdin=pipe,
+        stdout=pipe,
+        stderr=asyncio.subprocess.DEVNULL,
+        env=env,
+    )
+    assert child.stdout is not None
+    try:
+        async for line in child.stdout:
+            match msgspec.json.decode(line, type=Report):
+                case Note(level, message):
+                    log.log(level, "%s: %s", model, message)
+                case Fetched(path):
+                    return path
+                case Refused(cause, message):
+                    raise ModelUnavailable(cause, message)
+        status = await child.wait()
+        log.warning("%s: the download ended with status %d; the engine will try", model, status)
+        return model
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            child.kill()
+        await child.communicate()
