@@ -1,0 +1,262 @@
+"""Which replica runs where: a pure function of the inventory and the config.
+
+Named GPUs are placed first, then `all`, and `free` asks share out what is left. Replicas meet on
+a card only when each has a memory fraction and those add up to 1 at most.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import msgspec
+
+from dprouter.gpus.asks import Ask, PlacementError, Refusal, Slot
+from dprouter.gpus.inventory import Gpu, Inventory
+from dprouter.gpus.selection import granted, require_gpus, resolve
+from dprouter.gpus.topology import Group, closest_group, partition
+
+__all__ = ["Ask", "PlacementError", "Slot", "place", "place_one"]
+
+IDLE_BYTES = 1536 * 2**20  # room for a desktop and for what the driver reserves
+UNAVAILABLE = "claimed by another dprouter, or out of service"
+
+_ROUNDING = 1e-9  # so that ten tenths fit
+_WAITING = Slot(floating=True)
+
+Shares = defaultdict[str, float]  # by UUID, how much of a card is spoken for
+
+
+def place(
+    inventory: Inventory, asks: Sequence[Ask], unavailable: Collection[str] = ()
+) -> list[list[Slot]]:
+    """For each ask, one slot per replica; raises `PlacementError` for an impossible one.
+
+    A card that is lost or `unavailable` is used only by an ask that names it, and then comes
+    with its `error` set, so that one replica fails and the others serve.
+    """
+    inventory = _mark(inventory, unavailable)
+    on_cpu = {
+        number: ask
+        for number, ask in enumerate(asks)
+        if ask.kind == "none" or (ask.kind == "free" and inventory.cpu_only)
+    }
+    plan = _place_on_cpus(inventory, on_cpu)
+    taken: Shares = defaultdict(float)
+    named: set[str] = set()
+    free: dict[int, Ask] = {}
+    for number, ask in sorted(enumerate(asks), key=lambda item: item[1].kind != "named"):
+        if number in on_cpu:
+            continue
+        with _blame(number):
+            require_gpus(inventory)
+            if ask.kind == "named":
+                gpus, groups = _named_groups(inventory, ask)
+                plan[number] = _fill(groups, ask, ask.replicas or len(groups), taken)
+            elif ask.kind == "all":
+                gpus = _candidates(inventory, ask)
+                plan[number] = _place_on_all(inventory, gpus, ask, taken)
+            else:
+                _candidates(inventory, ask)
+                free[number] = ask
+                continue
+            named.update(gpu.uuid for gpu in gpus)
+    plan |= _place_on_free(inventory, free, defaultdict(float, dict.fromkeys(named, 1.0)))
+    return [plan[number] for number in range(len(asks))]
+
+
+def place_one(inventory: Inventory, ask: Ask, taken: Mapping[str, float]) -> Slot | None:
+    """Find cards for one floating replica, or None if it has to wait.
+
+    `taken` maps a UUID to the share that other replicas use: 1.0 for a card that is wholly used,
+    unavailable, or named by another ask.
+    """
+    size = ask.gpus_per_replica
+    roomy = [
+        gpu
+        for gpu in _groupable(granted(inventory), size)
+        if not gpu.error and _has_room(gpu, ask.share, taken.get(gpu.uuid, 0.0))
+    ]
+    # Cards are shared only once the emptier ones have run out.
+    for level in sorted({taken.get(gpu.uuid, 0.0) for gpu in roomy}):
+        emptiest = [gpu for gpu in roomy if taken.get(gpu.uuid, 0.0) <= level]
+        if group := closest_group(inventory, emptiest, size):
+            return _slot(group, floating=True)
+    return None
+
+
+def _has_room(gpu: Gpu, share: float, taken: float) -> bool:
+    total, free = gpu.memory_total, gpu.memory_free
+    if not taken:
+        return not gpu.holders and (total is None or free is None or total - free <= IDLE_BYTES)
+    # Its holders are our own replicas, so only the memory can betray a stranger.
+    return _fits(taken + share) and (
+        total is None or free is None or free + IDLE_BYTES >= share * total
+    )
+
+
+def _place_on_cpus(inventory: Inventory, asks: Mapping[int, Ask]) -> dict[int, list[Slot]]:
+    owners = [number for number, ask in asks.items() for _ in range(ask.replicas or 1)]
+    plan: dict[int, list[Slot]] = {number: [] for number in asks}
+    for turn, number in enumerate(owners):
+        start, end = (len(inventory.cpus) * edge // len(owners) for edge in (turn, turn + 1))
+        plan[number].append(Slot(cpus=inventory.cpus[start : max(end, start + 1)]))
+    return plan
+
+
+def _place_on_all(inventory: Inventory, gpus: list[Gpu], ask: Ask, taken: Shares) -> list[Slot]:
+    groups = partition(inventory, gpus, ask.gpus_per_replica)
+    sound = [group for group in groups if not any(gpu.error for gpu in group)]
+    count = ask.replicas or len(sound)
+    # Replicas that would have had a lost card wait; the config is not at fault.
+    slots = _fill(groups if ask.replicas else sound, ask, count, taken)
+    placed = [slot for slot in slots if slot.gpus in sound]
+    return placed + [_WAITING] * (max(count, 1) - len(placed))
+
+
+def _place_on_free(
+    inventory: Inventory, asks: Mapping[int, Ask], taken: Shares
+) -> dict[int, list[Slot]]:
+    plan: dict[int, list[Slot]] = {number: [] for number in asks}
+
+    def add(number: int, others: Mapping[str, float]) -> bool:
+        slot = place_one(inventory, asks[number], others)
+        if slot is not None:
+            plan[number].append(slot)
+            for gpu in slot.gpus:
+                taken[gpu.uuid] += asks[number].share
+        return slot is not None
+
+    def short(number: int) -> int:
+        return max((asks[number].replicas or 1) - len(plan[number]), 0)
+
+    # Asks take turns, the hardest to fit first, until each has the replicas it wants, or one.
+    order = sorted(asks, key=lambda number: (-asks[number].gpus_per_replica, -asks[number].share))
+    turns = order
+    while turns:
+        turns = [number for number in turns if add(number, taken) and short(number)]
+    # Those that gave no count then divide the cards that are still untouched.
+    turns = [number for number in order if asks[number].replicas is None]
+    while turns:
+        turns = [number for number in turns if add(number, dict.fromkeys(taken, 1.0))]
+    return {number: slots + [_WAITING] * short(number) for number, slots in plan.items()}
+
+
+def _fill(groups: Sequence[Group], ask: Ask, count: int, taken: Shares) -> list[Slot]:
+    """Spread `count` replicas evenly over `groups`, and book their shares in `taken`."""
+    if count > len(groups) and ask.memory_fraction is None:
+        raise Refusal(
+            "replicas",
+            "bad-gpu-selection",
+            f"{count} replicas were asked for, but the GPUs are enough for {len(groups)}.",
+            f"Set `replicas: {len(groups)}`, or share the cards with `gpu_memory_fraction`.",
+        )
+    uses: Counter[Group] = Counter()
+
+    def crowding(group: Group) -> tuple[bool, int, bool, float]:
+        load = max(taken[gpu.uuid] for gpu in group)
+        full = not _fits(load + ask.share)
+        # Without a count every group gets its replica, and a full one is a mistake to report.
+        return full and bool(ask.replicas), uses[group], any(gpu.error for gpu in group), load
+
+    for _ in range(count):
+        group = min(groups, key=crowding)
+        uses[group] += 1
+        for gpu in group:
+            taken[gpu.uuid] += ask.share
+            if not _fits(taken[gpu.uuid]):
+                raise _overlap(gpu, ask, taken[gpu.uuid])
+    return [_slot(group) for group in dict.fromkeys(groups) for _ in range(uses[group])]
+
+
+def _named_groups(inventory: Inventory, ask: Ask) -> tuple[list[Gpu], list[Group]]:
+    """Every GPU that the ask names, and the groups that they form."""
+    size = ask.gpus_per_replica
+    if ask.groups:
+        groups = [tuple(resolve(inventory, names)) for names in ask.groups]
+        gpus = [gpu for group in groups for gpu in group]
+        if size > 1 and any(len(group) != size for group in groups):
+            raise _bad_size(
+                f"`gpus_per_replica` is {size}, but not every group in `gpus` has {size} GPUs.",
+                "Remove `gpus_per_replica`: the groups already say it.",
+            )
+    else:
+        assert isinstance(ask.gpus, tuple)
+        gpus = resolve(inventory, ask.gpus)
+        groups = partition(inventory, gpus, size)
+        if not groups or (len(gpus) % size and ask.replicas is None):
+            raise _bad_size(
+                f"`gpus` names {len(gpus)}, which can't be divided into groups of {size}.",
+                f"Name a multiple of {size} GPUs, or change `gpus_per_replica`.",
+            )
+    if any(gpu.mig_parent for group in groups if len(group) > 1 for gpu in group):
+        raise _bad_size(
+            "A replica can't span a MIG instance and another GPU: NCCL does not support it.",
+            "Give each replica one MIG instance, or use whole cards.",
+        )
+    return gpus, groups
+
+
+def _candidates(inventory: Inventory, ask: Ask) -> list[Gpu]:
+    """The GPUs that `all` and `free` choose from; refuses an ask that no waiting could meet."""
+    size = ask.gpus_per_replica
+    gpus = _groupable(granted(inventory), size)
+    if len(gpus) < size:
+        raise _bad_size(
+            f"`gpus_per_replica` is {size}, but the whole GPUs visible here number {len(gpus)}.",
+            f"Set `gpus_per_replica: {max(len(gpus), 1)}`, or make more GPUs visible.",
+        )
+    if all(gpu.error not in (None, UNAVAILABLE) for gpu in gpus):
+        raise Refusal(
+            "gpus",
+            "gpu-hardware",
+            f"No GPU is usable. {'; '.join(f'{gpu.label}: {gpu.error}' for gpu in gpus)}.",
+            "See `nvidia-smi` and `dmesg | grep -i xid`; a lost card needs a reboot. "
+            "To run on the CPU instead, set `gpus: none`.",
+        )
+    return gpus
+
+
+def _groupable(gpus: list[Gpu], size: int) -> list[Gpu]:
+    return [gpu for gpu in gpus if size == 1 or not gpu.mig_parent]
+
+
+def _mark(inventory: Inventory, unavailable: Collection[str]) -> Inventory:
+    gpus = tuple(
+        msgspec.structs.replace(gpu, error=UNAVAILABLE)
+        if not gpu.error and (gpu.uuid in unavailable or gpu.mig_parent in unavailable)
+        else gpu
+        for gpu in inventory.gpus
+    )
+    return msgspec.structs.replace(inventory, gpus=gpus)
+
+
+def _slot(group: Group, floating: bool = False) -> Slot:
+    return Slot(group, tuple(sorted({cpu for gpu in group for cpu in gpu.cpus})), floating)
+
+
+def _fits(share: float) -> bool:
+    return share <= 1 + _ROUNDING
+
+
+def _overlap(gpu: Gpu, ask: Ask, share: float) -> Refusal:
+    return Refusal(
+        "gpu_memory_fraction" if ask.memory_fraction else "gpus",
+        "bad-gpu-selection",
+        f"The replicas on {gpu.label} would take {share:.0%} of its memory; "
+        "one without `gpu_memory_fraction` takes all of it.",
+        "Give them different GPUs, or each a `gpu_memory_fraction`, adding up to 1 at most.",
+    )
+
+
+def _bad_size(message: str, fix: str) -> Refusal:
+    return Refusal("gpus_per_replica", "bad-parallel-size", message, fix)
+
+
+@contextmanager
+def _blame(ask: int) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise PlacementError(
+            ask, refusal.key, refusal.cause, refusal.message, refusal.fix
+        ) from None
