@@ -1,0 +1,155 @@
+"""Read a YAML file into dicts, lists and scalars, and remember the line of each."""
+
+import codecs
+import re
+from pathlib import Path
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
+
+from dprouter.config.mistakes import ConfigError, Location, Mistake
+from dprouter.config.text import Scalar, expand_variables
+
+_MAX_BYTES = 1 << 20
+_MAX_VALUES = 20_000
+_MAX_DEPTH = 32
+_TAG = "tag:yaml.org,2002:"
+
+
+class Document:
+    """Raises `ConfigError` if the file can't be parsed, and collects the lesser `mistakes`."""
+
+    def __init__(self, path: Path) -> None:
+        self.lines: dict[Location, int] = {}
+        self.mistakes: list[Mistake] = []
+        self._path = path
+        self._visits = 0
+        root = _parse(path, _read(path))
+        self._folder = path.absolute().parent
+        self.lines[()] = _line(root) if root else 1
+        self.data = self._mapping(root, ()) if root else {}
+
+    def _value(self, node: Node, location: Location) -> object:
+        self._visit(node, depth=len(location))
+        if isinstance(node, MappingNode):
+            return self._mapping(node, location)
+        if isinstance(node, SequenceNode):
+            for index, item in enumerate(node.value):
+                self.lines[*location, index] = _line(item)
+            return [self._value(item, (*location, i)) for i, item in enumerate(node.value)]
+        assert isinstance(node, ScalarNode)
+        return self._scalar(node, location)
+
+    def _mapping(self, node: MappingNode, location: Location) -> dict[str, object]:
+        mapping = {}
+        for name, (key, value) in self._pairs(node, location, len(location)).items():
+            if not location and name.startswith("x-"):
+                continue  # a place to keep anchors, as in a Compose file
+            self.lines[*location, name] = _line(key)
+            mapping[name] = None if _is_null(value) else self._value(value, (*location, name))
+        return mapping
+
+    def _pairs(self, node: Node, location: Location, depth: int) -> dict[str, tuple[Node, Node]]:
+        """A mapping's own pairs over those it merges in with `<<`, where the first one wins."""
+        own: dict[str, tuple[Node, Node]] = {}
+        merged: dict[str, tuple[Node, Node]] = {}
+        for key, value in node.value:
+            self._visit(key, depth)
+            if not isinstance(key, ScalarNode):
+                self._note(location, "a key should be a name; put the value in quotes", key)
+            elif key.tag == _TAG + "merge":
+                for source in value.value if isinstance(value, SequenceNode) else [value]:
+                    self._visit(source, depth)
+                    if isinstance(source, MappingNode):
+                        merged = self._pairs(source, location, depth + 1) | merged
+                    else:
+                        self._note(location, "<< merges mappings only, as in <<: *defaults", key)
+            elif key.value in own:
+                first = _line(own[key.value][0])
+                self._note((*location, key.value), f"duplicate key, first on line {first}", key)
+            else:
+                own[key.value] = key, value
+        return merged | own
+
+    def _scalar(self, node: ScalarNode, location: Location) -> Scalar:
+        value = node.value
+        try:
+            if not str(node.tag).startswith(_TAG):
+                raise ValueError("a value that starts with ! needs quotes")
+            if re.search("[\0\ud800-\udfff\ufffd]", value):
+                raise ValueError("holds a character that is not text; save the file as UTF-8")
+            value = expand_variables(value)
+        except ValueError as error:
+            self.mistakes.append(Mistake(location, str(error)))
+        return Scalar(value, written=node.value, bare=not node.style, folder=self._folder)
+
+    def _visit(self, node: Node, depth: int) -> None:
+        self._visits += 1
+        if depth > _MAX_DEPTH or self._visits > _MAX_VALUES:
+            raise ConfigError(
+                f"{self._path}:{_line(node)}: too large or too deeply nested; "
+                "does an anchor refer to itself?"
+            )
+
+    def _note(self, location: Location, message: str, node: Node) -> None:
+        self.mistakes.append(Mistake(location, message, _line(node)))
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: can't read the config: {error.strerror}") from None
+    if len(raw) > _MAX_BYTES:
+        raise ConfigError(f"{path}: over 1 MiB, too large to be a config")
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Bytes of another encoding are harmless in a comment; in a value they become a mistake.
+    return re.sub(r"\r\n?", "\n", raw.decode("utf-16" if utf16 else "utf-8-sig", "replace"))
+
+
+def _parse(path: Path, source: str) -> MappingNode | None:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.composer.warn_double_anchors = False
+    try:
+        roots = [root for root in yaml.compose_all(source) if not _is_null(root)]
+    except MarkedYAMLError as error:
+        raise ConfigError(f"{path}:{_syntax_error(error, source)}") from None
+    except ReaderError as error:
+        line = source.count("\n", 0, error.position) + 1
+        raise ConfigError(f"{path}:{line}: holds binary data; a config is UTF-8 text") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: too deeply nested") from None
+    except (AssertionError, OverflowError, ValueError):  # how ruamel meets these two
+        raise ConfigError(f"{path}: not valid YAML: a bad \\U escape or %YAML version") from None
+    if not roots:
+        return None
+    if len(roots) > 1:
+        raise ConfigError(f"{path}:{_line(roots[1])}: a second YAML document; remove the ---")
+    if not isinstance(roots[0], MappingNode):
+        raise ConfigError(f'{path}:{_line(roots[0])}: should hold keys, such as "models:"')
+    return roots[0]
+
+
+def _syntax_error(error: MarkedYAMLError, source: str) -> str:
+    """Describe the error without ruamel's excerpt or names, which may quote a secret."""
+    mark = error.problem_mark or error.context_mark
+    line = source.split("\n")[mark.line]
+    problem = re.sub(r"(undefined (alias|tag handle)) .*", r"\1", error.problem or error.context)
+    if "\t" in line:
+        problem = "a tab; use spaces"
+    elif "${" in line:
+        problem += "; inside [ ] or { }, ${NAME} needs quotes"
+    elif error.context_mark and error.context_mark.line != mark.line:
+        problem += f" ({error.context} from line {error.context_mark.line + 1})"
+    return f"{mark.line + 1}: not valid YAML: {problem}"
+
+
+def _is_null(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and node.tag == _TAG + "null"
+
+
+def _line(node: Node) -> int:
+    return int(node.start_mark.line) + 1

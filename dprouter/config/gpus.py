@@ -1,0 +1,77 @@
+"""The `gpus` key: a keyword, a flat list of cards, or one group of cards per replica."""
+
+import re
+from collections import Counter
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from dprouter.config.mistakes import nearest
+from dprouter.config.text import quoted, text
+
+Cards = tuple[int | str, ...]  # indexes as nvidia-smi numbers them, or UUIDs
+
+_KEYWORDS = ("free", "all", "none")
+_RANGE = re.compile(r"([0-9]{1,3})(?:-([0-9]{1,3}))?")
+_UUID = re.compile(r"(?:GPU|MIG)-[\w/-]+")
+_GROUP = r"\[([^\[\]]*)\]"
+_FORMS = "write indexes (2,3 or 0-3), UUIDs, groups ([[0, 1], [2, 3]]), all, none or free"
+
+
+def _selection(value: object) -> str | Cards:
+    items = _items(value)
+    if len(items) == 1 and (word := str(items[0]).strip().lower()) in _KEYWORDS:
+        return word
+    if groups := _groups(value):
+        cards = tuple(card for group in groups for card in group)
+    elif len(items) > 1 and any(isinstance(item, str) and "," in item for item in items):
+        raise ValueError("could be groups or one list; write [[0, 1], [2, 3]] or [0, 1, 2, 3]")
+    else:
+        cards = _cards(items)
+    if repeated := [str(card) for card, count in Counter(cards).items() if count > 1]:
+        raise ValueError(f"lists GPU {', '.join(repeated)} more than once")
+    return cards
+
+
+def _groups(value: object) -> tuple[Cards, ...] | None:
+    items = _items(value)
+    nested = [isinstance(item, list | tuple) for item in items]
+    if not any(nested):
+        return None
+    if not all(nested):
+        raise ValueError("mixes groups and single GPUs; put every GPU in a group")
+    groups = tuple(_cards(_items(item)) for item in items)
+    if len({len(group) for group in groups}) > 1:
+        raise ValueError("groups should be of one size; give each size an entry, with one name")
+    return groups
+
+
+def _items(value: object) -> list[object]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    # A flag or a variable can only hold a list as text.
+    word = text(value)
+    if re.fullmatch(rf"\[(?:[\s,]*{_GROUP})+\s*\]", word):
+        return [[group] for group in re.findall(_GROUP, word)]
+    return [flat[1] if (flat := re.fullmatch(_GROUP, word)) else value]
+
+
+def _cards(items: list[object]) -> Cards:
+    cards: list[int | str] = []
+    for item in items:
+        for word in re.findall(r"[^,\s]+", text(item)):
+            if _UUID.fullmatch(word):
+                cards.append(word)
+            elif (span := _RANGE.fullmatch(word)) and int(span[1]) <= int(span[2] or span[1]):
+                cards += range(int(span[1]), int(span[2] or span[1]) + 1)
+            else:
+                keyword = nearest(word, _KEYWORDS) if word.lower() not in _KEYWORDS else None
+                hint = f'did you mean "{keyword}"?' if keyword else _FORMS
+                raise ValueError(f"can't read {quoted(item)} as GPUs; {hint}")
+    if not cards:
+        raise ValueError('names no GPU; write "none" to run on the CPU')
+    return tuple(cards)
+
+
+Gpus = Annotated[Literal["free", "all", "none"] | Cards, BeforeValidator(_selection)]
+GpuGroups = Annotated[tuple[Cards, ...] | None, BeforeValidator(_groups)]

@@ -1,0 +1,109 @@
+"""The keys that reach an engine's process: arguments, commands and variables.
+
+Any of them may hold a secret, so no message here quotes a value.
+"""
+
+import json
+import re
+import shlex
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator
+
+from dprouter.config.text import Scalar, absolute, looks_like_path, text
+
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+def _args(value: object) -> list[str]:
+    return _flags(value) if isinstance(value, dict) else _words(value)
+
+
+def _flags(mapping: dict[str, object]) -> list[str]:
+    words = []
+    for key, value in mapping.items():
+        flag = key if key.startswith("-") else "--" + key.replace("_", "-")
+        if _json(value) == "false":
+            # Dropping it would leave a default-on feature on, and not every engine has --no-….
+            raise ValueError(
+                f"engines differ in how to turn {flag.split()[0]} off: leave it out, name the "
+                'engine\'s opposite flag, or write "false" in quotes to pass that word'
+            )
+        words += [flag] if _json(value) in ("true", "null") else [flag, _word(value)]
+    return words
+
+
+def _words(value: object) -> list[str]:
+    if isinstance(value, dict):
+        raise ValueError("should be a list or one string")
+    if not isinstance(value, list | tuple):
+        try:
+            return shlex.split(str(value).replace("\\\n", ""))
+        except ValueError:
+            raise ValueError("has an unclosed quote or ends in a backslash") from None
+    words = []
+    for item in value:
+        # YAML reads the list item `--seed: 1` as a mapping.
+        is_flags = isinstance(item, dict) and item and all(key.startswith("-") for key in item)
+        words += _flags(item) if is_flags else [_word(item)]
+    return words
+
+
+def _word(value: object) -> str:
+    if isinstance(value, dict) and list(value.values()) == [None]:
+        return f"{{{next(iter(value))}}}"  # YAML reads an unquoted {port} as a mapping
+    return _json(value) if isinstance(value, dict | list) else str(value)
+
+
+def _json(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(k)}: {_json(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_json, value)) + "]"
+    if isinstance(value, Scalar) and value.bare:
+        if value.lower() in ("true", "false", "null"):
+            return value.lower()
+        if _JSON_NUMBER.fullmatch(value):
+            return str(value)
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _command(value: object) -> list[str]:
+    words = _words(value)
+    if not words or not words[0]:
+        raise ValueError("is empty")
+    if looks_like_path(words[0]):
+        words[0] = absolute(words[0], value[0] if isinstance(value, list) else value)
+    return words
+
+
+def _takes_port(command: tuple[str, ...]) -> tuple[str, ...]:
+    if not any("{port}" in word for word in command):
+        raise ValueError("should contain {port}, where dprouter puts the port to listen on")
+    return command
+
+
+def _executable(value: object) -> str:
+    word = text(value)
+    return absolute(word, value) if "/" in word else word
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise ValueError("not a variable's name; write NAME: value")
+    return name
+
+
+def _variable_value(value: object) -> str:
+    if value is None:
+        raise ValueError('has no value; write "" for an empty one')
+    return _word(value)
+
+
+Args = Annotated[tuple[str, ...], BeforeValidator(_args)]
+Command = Annotated[tuple[str, ...], BeforeValidator(_command)]
+ServerCommand = Annotated[Command, AfterValidator(_takes_port)]
+Executable = Annotated[str, BeforeValidator(_executable)]
+Env = dict[
+    Annotated[str, AfterValidator(_variable_name)], Annotated[str, BeforeValidator(_variable_value)]
+]

@@ -1,0 +1,145 @@
+"""Every key and its default. To add a key, add its line here and a row to the docs."""
+
+import os
+from collections.abc import Iterator
+from typing import get_args
+
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
+
+from dprouter.config import values
+from dprouter.config.engines import Engine
+from dprouter.config.gpus import Cards, GpuGroups, Gpus
+from dprouter.config.launch import Args, Command, Env, Executable, ServerCommand
+from dprouter.config.mistakes import ConfigError, Location, Mistake, Origins, nearest
+from dprouter.config.section import Section, Written
+
+_SOURCES = ("model", "command", "urls")
+_REPLACED_BY_COMMAND = ("executable", "args", "max_model_len")
+
+
+class Timeouts(Section):
+    start: values.Seconds = Field(default=600.0, gt=0)
+    drain: values.Seconds = 120.0
+
+
+def _group_size(parsed: Written) -> int:
+    return len(groups[0]) if (groups := parsed.get("gpu_groups")) else 1
+
+
+class _Launch(Section):
+    """The keys that only an engine launched by dprouter can honour.
+
+    A field's validator sees the fields above it, so their order matters.
+    """
+
+    hub: values.Hub = Field(default_factory=values.default_hub)
+    executable: Executable | None = None
+    # Set only where `gpus` was written as groups; `gpus` then holds the same cards, flattened.
+    gpu_groups: GpuGroups = Field(default=None, validation_alias="gpus")
+    gpus: Gpus = "free"
+    gpus_per_replica: values.Count = Field(default_factory=_group_size)
+    replicas: values.Count | None = None
+    max_model_len: values.Count | None = None
+    args: Args = ()
+    env: Env = Field(default_factory=dict, repr=False)
+    command: ServerCommand | None = None
+    stop_command: Command | None = None
+
+    @field_validator("gpus_per_replica")
+    @classmethod
+    def _fits_gpus(cls, size: int, info: ValidationInfo) -> int:
+        gpus: str | Cards | None = info.data.get("gpus")
+        if info.data.get("gpu_groups") and size != _group_size(info.data):
+            raise ValueError(f"is {size}, but the groups in gpus hold {_group_size(info.data)}")
+        if isinstance(gpus, tuple) and len(gpus) % size:
+            raise ValueError(f"{size} doesn't divide the number of GPUs listed, {len(gpus)}")
+        if gpus == "none" and size > 1:
+            raise ValueError(f"is {size}, but gpus is none")
+        return size
+
+
+class ModelEntry(_Launch):
+    model: values.Model | None = None
+    name: values.Name = ""  # always filled: the model as written, unless given
+    engine: Engine = "auto"
+    policy: values.Policy = "raw_tokens"
+    urls: values.Urls = ()
+
+    @property
+    def is_local(self) -> bool:
+        return self.model is not None and os.path.isabs(self.model)
+
+    @classmethod
+    def _completed(cls, written: Written) -> Written:
+        model = str(written.get("model", "")).strip()
+        return {"name": model} | written if model and model.isprintable() else written
+
+    @classmethod
+    def _clashes(cls, written: Written) -> Iterator[Mistake]:
+        given = [key for key, value in written.items() if value not in ([], (), {})]
+        # A misspelt key is reported as such, and not as missing too.
+        meant = {nearest(key, cls.known_keys()) for key in given}
+        if meant.isdisjoint(_SOURCES):
+            yield Mistake((), 'needs "model", "command" or "urls"')
+        elif meant.isdisjoint(("model", "name")):
+            yield Mistake((), 'needs a "name" for clients to ask for')
+        for key in given:
+            if "urls" in given and key in _Launch.known_keys():
+                yield Mistake((key,), 'has no effect with "urls": something else runs the engine')
+            elif "command" in given and key in _REPLACED_BY_COMMAND:
+                yield Mistake((key,), 'has no effect with "command", the whole launch line')
+
+
+class Config(Section):
+    allow_anonymous: bool = False  # above `host`, whose validator reads it
+    host: values.Host = "127.0.0.1"
+    port: values.Port = 8000
+    state_dir: values.AbsolutePath | None = None
+    timeouts: Timeouts = Timeouts()
+    models: tuple[ModelEntry, ...] = ()
+
+    _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    def mistake(self, location: Location, message: str) -> ConfigError:
+        """Report a mistake found later, such as a missing GPU, at the place it was written."""
+        return self._origins.error([Mistake(location, message)])
+
+    @field_validator("host")
+    @classmethod
+    def _exposed_on_purpose(cls, host: str, info: ValidationInfo) -> str:
+        if not values.is_loopback(host) and info.data.get("allow_anonymous") is False:
+            raise ValueError(
+                "anyone who can reach this address could use the models; to accept that, "
+                'set "allow_anonymous: true" or DPROUTER_ALLOW_ANONYMOUS=true'
+            )
+        return host
+
+    @classmethod
+    def _hint(cls, unknown_key: str) -> str:
+        if unknown_key in ModelEntry.known_keys():
+            return 'it belongs in an entry of "models"'
+        return super()._hint(unknown_key)
+
+    @classmethod
+    def _clashes(cls, written: Written) -> Iterator[Mistake]:
+        entries = written.get("models")
+        misspelt = any(nearest(key, ["models"]) for key in written if key != "models")
+        if isinstance(entries, list | tuple) and entries:
+            yield from _split_pools(list(entries))
+        elif not entries and not misspelt:
+            yield Mistake(("models",), "nothing to serve; add an entry, or pass --model")
+
+
+def _split_pools(entries: list[object]) -> Iterator[Mistake]:
+    """Entries with one name are one pool, which has one policy."""
+    field = ModelEntry.model_fields["policy"]
+    pools: dict[str, tuple[int, str]] = {}
+    for index, entry in enumerate(entries):
+        written = dict(entry) if isinstance(entry, dict | ModelEntry) else {}
+        name = written.get("name") or written.get("model")
+        policy = values.keyword(written.get("policy") or field.default)
+        if name and policy in get_args(field.annotation):
+            first, agreed = pools.setdefault(str(name).strip(), (index, policy))
+            if policy != agreed:
+                message = f"is {policy}, but models[{first}] has the same name and uses {agreed}"
+                yield Mistake(("models", index, "policy"), message)

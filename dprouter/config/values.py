@@ -1,0 +1,99 @@
+"""The types of the simpler keys. Each takes a value as people write it and gives one clean form."""
+
+import ipaddress
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal, get_args
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from dprouter.config.mistakes import suggestion
+from dprouter.config.text import absolute, looks_like_path, quoted, text
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def keyword(value: object) -> str:
+    return str(value).strip().lower().replace("-", "_")
+
+
+def _one_of(literal: object) -> BeforeValidator:
+    def choose(value: object) -> str:
+        word, choices = keyword(text(value)), get_args(literal)
+        if word not in choices:
+            raise ValueError(f"unknown value {quoted(value)}; {suggestion(word, choices)}")
+        return word
+
+    return BeforeValidator(choose)
+
+
+def _host(value: object) -> str:
+    host = text(value).removeprefix("[").removesuffix("]")
+    if not re.fullmatch(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", host, re.ASCII):
+        try:
+            ipaddress.ip_address(host)
+        except ValueError:
+            raise ValueError("should be an address or a host name, with no port") from None
+    return host
+
+
+def _name(value: object) -> str:
+    if not (name := text(value)).isprintable():
+        raise ValueError("holds a line break or an invisible character")
+    return name
+
+
+def _model(value: object) -> str:
+    word = _name(value)
+    path = absolute(word, value)
+    return path if looks_like_path(word) or os.path.exists(path) else word
+
+
+def _url(value: object) -> str:
+    url = text(value)
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or re.search(r"[\s?#]", url):
+        raise ValueError("should be a URL like http://127.0.0.1:9001")  # it may hold a password
+    return parts.geturl().rstrip("/").removesuffix("/v1")
+
+
+def _listed(value: object) -> object:
+    return re.findall(r"[^,\s]+", value) if isinstance(value, str) else value
+
+
+def _distinct(urls: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(urls)) < len(urls):
+        raise ValueError("lists a URL more than once")
+    return urls
+
+
+def default_hub() -> "Hub":
+    modelscope = keyword(os.environ.get("VLLM_USE_MODELSCOPE")) in ("1", "true")
+    return "modelscope" if modelscope else "huggingface"
+
+
+_Hub = Literal["huggingface", "modelscope", "none"]
+_Policy = Literal["raw_tokens", "least_requests", "round_robin"]
+
+Hub = Annotated[_Hub, _one_of(_Hub)]
+Policy = Annotated[_Policy, _one_of(_Policy)]
+Count = Annotated[int, Field(ge=1)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Name = Annotated[str, BeforeValidator(_name)]
+Host = Annotated[str, BeforeValidator(_host)]
+Model = Annotated[str, BeforeValidator(_model)]
+AbsolutePath = Annotated[Path, BeforeValidator(lambda value: absolute(text(value), value))]
+Url = Annotated[str, BeforeValidator(_url)]
+Urls = Annotated[tuple[Url, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
