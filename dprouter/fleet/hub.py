@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import re
 import sys
 from collections.abc import Mapping
 from typing import Literal
@@ -38,6 +39,16 @@ class Order(msgspec.Struct, frozen=True):
     weights: Weights
     revision: str | None
 
+    @property
+    def repo(self) -> str:
+        return self.model.removesuffix(self.variant).rstrip(":/") if self.variant else self.model
+
+    @property
+    def variant(self) -> str | None:
+        """The quantisation in `org/repo:Q4_K_M`, or the file in `org/repo/file.gguf`."""
+        found = re.fullmatch(r"[^:]+:(.+)|[^/]+/[^/]+/(.+\.gguf)", self.model, re.IGNORECASE)
+        return found[1] or found[2] if found else None
+
 
 class Note(msgspec.Struct, tag=True):
     level: int
@@ -64,17 +75,20 @@ async def fetch_model(
     When the hub can't be reached and nothing is cached, warn and return `model` unchanged: the
     engine may still have a way to it.
     """
-    order = msgspec.json.encode(Order(model, hub, weights, revision)).decode()
+    order = Order(model, hub, weights, revision)
+    if order.variant and weights != "gguf":
+        return model  # an engine that reads GGUF on the side has its own way to fetch it
     pipe = asyncio.subprocess.PIPE
-    # Nothing is written to the child's stdin. It closes when we die, and the child then ends.
+    # Nothing is written to the child's stdin. It ends when that closes, as it does if we die.
     child = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "dprouter.fleet.download", order),
+        *(sys.executable, "-m", "dprouter.fleet.download", msgspec.json.encode(order).decode()),
         stdin=pipe,
         stdout=pipe,
         stderr=asyncio.subprocess.DEVNULL,
         env=env,
     )
-    assert child.stdout is not None
+    assert child.stdin
+    assert child.stdout
     try:
         async for line in child.stdout:
             match msgspec.json.decode(line, type=Report):
@@ -85,9 +99,14 @@ async def fetch_model(
                 case Refused(cause, message):
                     raise ModelUnavailable(cause, message)
         status = await child.wait()
-        log.warning("%s: the download ended with status %d; the engine will try", model, status)
+        log.warning("%s: the download ended with status %d; the engine may try", model, status)
         return model
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            child.kill()
-        await child.communicate()
+        child.stdin.close()
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(child.wait(), 2)  # time to remove its partial files
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                child.kill()
+            await child.communicate()
