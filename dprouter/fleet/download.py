@@ -230,7 +230,8 @@ class Download:
         if isinstance(error, errors.RevisionNotFoundError):
             return Refused("model-not-found", f"the hub has no revision {self.hub.revision}")
         # Hugging Face answers 401 for a repository that doesn't exist, as for a private one.
-        if status == 404 or type(error) is errors.RepositoryNotFoundError:
+        hidden = type(error) is errors.RepositoryNotFoundError or "Invalid username" in str(error)
+        if status == 404 or hidden:
             return Refused("model-not-found", f"not found on the hub; if private, set {token}")
         if status in (401, 403):
             fix = f"accept the model's terms, and set {token} to a valid token of that account"
