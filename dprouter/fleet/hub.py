@@ -85,7 +85,7 @@ async def fetch_model(
         stdin=pipe,
         stdout=pipe,
         stderr=asyncio.subprocess.DEVNULL,
-        env=env,
+        env=dict(env),  # uvloop takes no other mapping
     )
     assert child.stdin
     assert child.stdout
