@@ -16,6 +16,7 @@ _MAX_BYTES = 1 << 20
 _MAX_VALUES = 20_000
 _MAX_DEPTH = 32
 _TAG = "tag:yaml.org,2002:"
+_UP_TO_VALUE = re.compile(r"^[ \xa0-]*+([\w-]+:[ \xa0]+)?", re.MULTILINE)
 
 
 class Document:
@@ -107,7 +108,9 @@ def _read(path: Path) -> str:
         raise ConfigError(f"{path}: over 1 MiB, too large to be a config")
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Bytes of another encoding are harmless in a comment; in a value they become a mistake.
-    return re.sub(r"\r\n?", "\n", raw.decode("utf-16" if utf16 else "utf-8-sig", "replace"))
+    source = re.sub(r"\r\n?", "\n", raw.decode("utf-16" if utf16 else "utf-8-sig", "replace"))
+    # Text copied from a web page comes with no-break spaces.
+    return _UP_TO_VALUE.sub(lambda layout: layout[0].replace("\xa0", " "), source)
 
 
 def _parse(path: Path, source: str) -> MappingNode | None:
@@ -140,6 +143,8 @@ def _syntax_error(error: MarkedYAMLError, source: str) -> str:
     problem = re.sub(r"(undefined (alias|tag handle)) .*", r"\1", error.problem or error.context)
     if "\t" in line:
         problem = "a tab; use spaces"
+    elif line.startswith("```"):
+        problem = "a Markdown fence; remove the ``` lines"
     elif "${" in line:
         problem += "; inside [ ] or { }, ${NAME} needs quotes"
     elif error.context_mark and error.context_mark.line != mark.line:

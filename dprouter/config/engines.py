@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from dprouter.config.mistakes import suggestion
-from dprouter.config.text import absolute, quoted, text
+from dprouter.config.text import absolute, keyword, quoted, text
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the profiles inside the package; a checkout has them beside it.
@@ -29,7 +29,7 @@ def _engine(value: object) -> str:
 
 
 def _letters(name: str) -> str:
-    return re.sub(r"[-_. ]", "", name.lower())
+    return re.sub(r"[_. ]", "", keyword(name))
 
 
 Engine = Annotated[str, BeforeValidator(_engine)]

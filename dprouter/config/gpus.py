@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from dprouter.config.mistakes import nearest
-from dprouter.config.text import quoted, text
+from dprouter.config.text import keyword, quoted, text
 
 Cards = tuple[int | str, ...]  # indexes as nvidia-smi numbers them, or UUIDs
 
@@ -20,7 +20,7 @@ _FORMS = "write indexes (2,3 or 0-3), UUIDs, groups ([[0, 1], [2, 3]]), all, non
 
 def _selection(value: object) -> str | Cards:
     items = _items(value)
-    if len(items) == 1 and (word := str(items[0]).strip().lower()) in _KEYWORDS:
+    if len(items) == 1 and (word := keyword(items[0])) in _KEYWORDS:
         return word
     if groups := _groups(value):
         cards = tuple(card for group in groups for card in group)
@@ -65,8 +65,8 @@ def _cards(items: list[object]) -> Cards:
             elif (span := _RANGE.fullmatch(word)) and int(span[1]) <= int(span[2] or span[1]):
                 cards += range(int(span[1]), int(span[2] or span[1]) + 1)
             else:
-                keyword = nearest(word, _KEYWORDS) if word.lower() not in _KEYWORDS else None
-                hint = f'did you mean "{keyword}"?' if keyword else _FORMS
+                meant = nearest(word, _KEYWORDS) if word.lower() not in _KEYWORDS else None
+                hint = f'did you mean "{meant}"?' if meant else _FORMS
                 raise ValueError(f"can't read {quoted(item)} as GPUs; {hint}")
     if not cards:
         raise ValueError('names no GPU; write "none" to run on the CPU')

@@ -10,8 +10,10 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator
 
+from dprouter.config.mistakes import key_name
 from dprouter.config.text import Scalar, absolute, looks_like_path, text
 
+_PLACEHOLDERS = ("port", "gpus", "model", "replica")
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
@@ -26,7 +28,7 @@ def _flags(mapping: dict[str, object]) -> list[str]:
         if _json(value) == "false":
             # Dropping it would leave a default-on feature on, and not every engine has --no-….
             raise ValueError(
-                f"engines differ in how to turn {flag.split()[0]} off: leave it out, name the "
+                f"engines differ in how to turn {key_name(flag)} off: leave it out, name the "
                 'engine\'s opposite flag, or write "false" in quotes to pass that word'
             )
         words += [flag] if _json(value) in ("true", "null") else [flag, _word(value)]
@@ -50,8 +52,9 @@ def _words(value: object) -> list[str]:
 
 
 def _word(value: object) -> str:
-    if isinstance(value, dict) and list(value.values()) == [None]:
-        return f"{{{next(iter(value))}}}"  # YAML reads an unquoted {port} as a mapping
+    for name in _PLACEHOLDERS:
+        if value == {name: None}:  # YAML reads an unquoted {port} as a mapping
+            return f"{{{name}}}"
     return _json(value) if isinstance(value, dict | list) else str(value)
 
 

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from dprouter.config import overrides
 from dprouter.config.document import Document
-from dprouter.config.mistakes import ConfigError, Mistake, Origins
+from dprouter.config.mistakes import ConfigError, Location, Mistake, Origins
 from dprouter.config.schema import Config
 from dprouter.config.section import Written, mistakes_in
 
@@ -39,13 +39,16 @@ def load_config(
         config = Config.model_validate(data)
     except ValidationError as error:
         # A value with an unset variable would fail again as a bad number, URL or GPU.
-        unreadable = [mistake.location for mistake in mistakes if mistake.line is None]
+        unreadable = {_key(mistake.location) for mistake in mistakes if mistake.line is None}
         mistakes += [
-            mistake
-            for mistake in mistakes_in(error)
-            if not any(mistake.location[:3] == location[:3] for location in unreadable)
+            found for found in mistakes_in(error) if _key(found.location) not in unreadable
         ]
     if mistakes:
         raise origins.error(mistakes)
     config._origins = origins
     return config
+
+
+def _key(location: Location) -> Location:
+    """The key that holds a list item."""
+    return _key(location[:-1]) if location and isinstance(location[-1], int) else location

@@ -60,10 +60,11 @@ def suggestion(word: str, valid: Collection[str]) -> str:
     return f'did you mean "{match}"?' if match else f"choose from {', '.join(valid)}"
 
 
+def key_name(key: str) -> str:
+    """`{TOKEN=abc}` and `{TOKEN:abc}` parse as one key, so what follows the name may be secret."""
+    return re.sub(r"(?s)[^\w./-].*", "...", key[:80])
+
+
 def _dotted(location: Location) -> str:
-    # `{TOKEN=abc}` and `{TOKEN:abc}` parse as one key, so what follows the name may be a secret.
-    steps = (
-        f"[{step}]" if isinstance(step, int) else "." + re.sub(r"(?s)[^\w./-].*", "…", step[:80])
-        for step in location
-    )
+    steps = (f"[{step}]" if isinstance(step, int) else f".{key_name(step)}" for step in location)
     return "".join(steps).removeprefix(".")

@@ -12,6 +12,7 @@ from dprouter.config.gpus import Cards, GpuGroups, Gpus
 from dprouter.config.launch import Args, Command, Env, Executable, ServerCommand
 from dprouter.config.mistakes import ConfigError, Location, Mistake, Origins, nearest
 from dprouter.config.section import Section, Written
+from dprouter.config.text import keyword
 
 _SOURCES = ("model", "command", "urls")
 _REPLACED_BY_COMMAND = ("executable", "args", "max_model_len")
@@ -137,7 +138,7 @@ def _split_pools(entries: list[object]) -> Iterator[Mistake]:
     for index, entry in enumerate(entries):
         written = dict(entry) if isinstance(entry, dict | ModelEntry) else {}
         name = written.get("name") or written.get("model")
-        policy = values.keyword(written.get("policy") or field.default)
+        policy = keyword(written.get("policy") or field.default)
         if name and policy in get_args(field.annotation):
             first, agreed = pools.setdefault(str(name).strip(), (index, policy))
             if policy != agreed:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from pathlib import Path
 from typing import Self
 
@@ -46,6 +47,11 @@ def text(value: object) -> str:
     if not (stripped := str(value).strip()):
         raise ValueError("is empty")
     return stripped
+
+
+def keyword(value: object) -> str:
+    """One spelling for a word from a fixed set, whatever its case, width or dashes."""
+    return unicodedata.normalize("NFKC", str(value)).strip().lower().replace("-", "_")
 
 
 def quoted(value: object) -> str:

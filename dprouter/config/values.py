@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from dprouter.config.mistakes import suggestion
-from dprouter.config.text import absolute, looks_like_path, quoted, text
+from dprouter.config.text import absolute, keyword, looks_like_path, quoted, text
 
 
 def is_loopback(host: str) -> bool:
@@ -18,10 +18,6 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
-
-
-def keyword(value: object) -> str:
-    return str(value).strip().lower().replace("-", "_")
 
 
 def _one_of(literal: object) -> BeforeValidator:

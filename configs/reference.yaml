@@ -1,0 +1,30 @@
+# Every key, with its default. Only `model` is needed. See docs/configuration.md.
+
+host: 127.0.0.1
+port: 8000                  # 0 picks a free one
+allow_anonymous: false      # must be true to listen beyond loopback
+state_dir: null             # logs and the URL; null: under XDG_STATE_HOME, one per instance
+
+timeouts:                   # seconds
+  start: 600                # for a starting replica that makes no progress
+  drain: 120                # for open requests to finish at shutdown
+
+models:                     # entries with the same name form one pool
+  - model: Qwen/Qwen2.5-7B-Instruct  # a hub id, a folder or a file
+    name: null              # what clients ask for; null: the model as written
+    policy: raw_tokens      # or least_requests, round_robin
+    hub: null               # huggingface, modelscope or none; null follows VLLM_USE_MODELSCOPE
+
+    engine: auto            # vllm, sglang, lmdeploy, llamacpp, transformers or a profile's path
+    executable: null        # the engine's program, such as ~/venvs/vllm/bin/vllm
+    max_model_len: null     # in tokens; null leaves it to the engine
+    args: []                # a list, one string, or a mapping of flags
+    env: {}                 # such as {HF_TOKEN: "${MY_TOKEN}"}
+
+    gpus: free              # or all, none, [2, 3], 0-3, UUIDs, groups like [[0, 1], [2, 3]]
+    gpus_per_replica: 1     # the tensor-parallel size; groups set it themselves
+    replicas: null          # null: GPUs / gpus_per_replica
+
+    command: null           # a whole launch line of your own: [my-server, --port, "{port}"]
+    stop_command: null      # for what a signal can't reach: docker stop mine-{replica}
+    urls: []                # engines that something else runs: [http://127.0.0.1:9001]
