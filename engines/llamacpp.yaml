@@ -5,20 +5,26 @@ weights: gguf
 rank: {gpu: 5, cpu: 2}
 
 launch:
+  # No seed: the server's would be the seed of every request, so equal prompts would get equal
+  # samples. Prompt caching and cached-token counts are on by default.
   args:
     - [--model, "{model}"]
     - [--alias, "{name}"]
     - [--host, 127.0.0.1, --port, "{port}"]
     - [--ctx-size, "{max_model_len}"]
+    # Lets one request use the whole context. Without it, --parallel N leaves each an Nth.
     - [--kv-unified]
     - [--metrics]
     - [--no-webui]
 
 gpu:
   args:
+    # By default the layers that don't fit run on the CPU. A group's cards split the layers.
     - [--n-gpu-layers, all]
 
 cpu:
   args:
     - [--device, none]
     - [--threads, "{threads}"]
+    # Saved prompts would take up to 8 GiB of RAM for each replica. Slots still reuse a prefix.
+    - [--cache-ram, "0"]

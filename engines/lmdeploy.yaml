@@ -4,6 +4,7 @@ install: pip install lmdeploy
 rank: {gpu: 3}
 
 launch:
+  # No seed: LMDeploy draws one for each request. Metrics and cached-token counts are on by default.
   args:
     - [serve, api_server, "{model}"]
     - [--model-name, "{name}"]
@@ -11,9 +12,23 @@ launch:
     - [--session-len, "{max_model_len}"]
     - [--enable-prefix-caching]
   env:
+    # Replicas that compile into one folder read each other's half-written files.
     TRITON_CACHE_DIR: "{cache_dir}/triton"
+    TORCHINDUCTOR_CACHE_DIR: "{cache_dir}/inductor"
     HF_HUB_DISABLE_TELEMETRY: "1"
 
 gpu:
+  # No memory fraction: --cache-max-entry-count is a share of what the weights leave free.
   args:
     - [--tp, "{group_size}"]
+
+group:
+  args:
+    # The PyTorch backend would start Ray. TurboMind ignores this flag.
+    - [--distributed-executor-backend, mp]
+  env:
+    # Where the PyTorch backend's workers meet.
+    MASTER_ADDR: 127.0.0.1
+    MASTER_PORT: "{internal_port}"
+    GLOO_SOCKET_IFNAME: lo
+    NCCL_SOCKET_IFNAME: lo

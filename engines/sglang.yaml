@@ -8,19 +8,31 @@ launch:
     - [serve, "{model}"]
     - [--served-model-name, "{name}"]
     - [--host, 127.0.0.1, --port, "{port}"]
+    # The default is a port that was free a while before it is bound, so two replicas can draw it.
     - [--nccl-port, "{internal_port}"]
     - [--context-length, "{max_model_len}"]
     - [--random-seed, "{seed}"]
     - [--enable-metrics]
+    # Reports cached tokens in `usage`. Prefix caching is on by default.
     - [--enable-cache-report]
   env:
-    SGLANG_CACHE_DIR: "{cache_dir}/sglang"
+    SGLANG_HOST_IP: 127.0.0.1
     GLOO_SOCKET_IFNAME: lo
+    # SGLang keeps FlashInfer's and DeepGEMM's caches under its own. It would put these two
+    # there as well, but not if the environment names a shared folder.
+    SGLANG_CACHE_DIR: "{cache_dir}/sglang"
+    TRITON_CACHE_DIR: "{cache_dir}/triton"
+    TORCHINDUCTOR_CACHE_DIR: "{cache_dir}/inductor"
     HF_HUB_DISABLE_TELEMETRY: "1"
 
 gpu:
+  # No memory fraction: --mem-fraction-static is a share of what is free at the start, not of
+  # the card, and leaves out activations.
   args:
     - [--tp-size, "{group_size}"]
+  env:
+    NCCL_SOCKET_IFNAME: lo
 
 wire:
+  # /health generates a token, which can take 20 s.
   health: /ready

@@ -8,16 +8,36 @@ launch:
     - [serve, "{model}"]
     - [--host, 127.0.0.1, --port, "{port}"]
     - [--max-model-len, "{max_model_len}"]
+    # Set once for the process, so requests still get different samples.
     - [--default-seed, "{seed}"]
+    # The default is one request at a time.
     - [--continuous-batching]
   env:
+    # Replicas that compile into one folder read each other's half-written files.
+    TRITON_CACHE_DIR: "{cache_dir}/triton"
+    TORCHINDUCTOR_CACHE_DIR: "{cache_dir}/inductor"
     HF_HUB_DISABLE_TELEMETRY: "1"
     HF_HUB_DISABLE_UPDATE_CHECK: "1"
 
+gpu:
+  # No memory fraction: --cb-max-memory-percent is a share of what the weights leave free.
+  args:
+    # With `auto`, the layers that don't fit would run on the CPU.
+    - [--device, cuda]
+
+group:
+  args:
+    # The layers are split over the cards, and the batching cache can live on only one.
+    - [--device, auto, --no-continuous-batching]
+
 cpu:
   args:
+    # Most CPUs have no fast 16-bit arithmetic.
     - [--device, cpu, --dtype, float32]
-    - [--cb-num-blocks, "128", --cb-block-size, "128", --cb-max-batch-tokens, "256"]
+    # 64 blocks of 256 tokens. By default each replica sizes its cache from all of the host's RAM.
+    - [--cb-num-blocks, "64"]
+    # A long prompt is read in short steps, between which the other streams go on.
+    - [--cb-max-batch-tokens, "256"]
 
 wire:
   takes_name: false

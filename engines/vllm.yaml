@@ -11,7 +11,8 @@ launch:
     - [--max-model-len, "{max_model_len}"]
     # The default is 0, with which replicas answer the same prompts with the same samples.
     - [--seed, "{seed}"]
-    # Reports cached tokens in `usage`. Prefix caching and metrics are on by default.
+    # Reports cached tokens in `usage`. Metrics are on by default, and so is prefix caching
+    # for the models that support it.
     - [--enable-prompt-tokens-details]
   env:
     # vLLM scans upwards from this port for its internal sockets.
@@ -22,11 +23,13 @@ launch:
     VLLM_CACHE_ROOT: "{cache_dir}/vllm"
     TRITON_CACHE_DIR: "{cache_dir}/triton"
     TORCHINDUCTOR_CACHE_DIR: "{cache_dir}/inductor"
+    FLASHINFER_WORKSPACE_BASE: "{cache_dir}/flashinfer"
     VLLM_NO_USAGE_STATS: "1"
     HF_HUB_DISABLE_TELEMETRY: "1"
 
 gpu:
   args:
+    # A group on one host runs on multiprocessing, not Ray, by default.
     - [--tensor-parallel-size, "{group_size}"]
     - [--gpu-memory-utilization, "{memory_fraction}"]
   env:
