@@ -7,16 +7,13 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
-from dprouter.config import ConfigError
-
-_PACKAGE = Path(__file__).parents[1]
-# The wheel carries the profiles inside the package; a checkout has them beside it.
-PROFILES = _PACKAGE / "engines" if (_PACKAGE / "engines").is_dir() else _PACKAGE.parent / "engines"
+from dprouter.config import PROFILES, ConfigError
 
 
-class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
@@ -42,17 +39,27 @@ class Profile(_Section, frozen=True):
     program: str
     install: str
     weights: Literal["safetensors", "gguf"] = "safetensors"
-    # `engine: auto` takes the installed profile with the lowest rank for the device.
-    rank: dict[Literal["gpu", "cpu"], int] = {}
-    launch: Settings
+    # `engine: auto` takes the installed profile with the lowest rank for "gpu" or "cpu".
+    rank: dict[str, int] = {}
+    launch: Settings = Settings()
     gpu: Settings = Settings()
+    group: Settings = Settings()  # added to `gpu` for a replica with several
     cpu: Settings = Settings()
     wire: Wire = Wire()
 
+    @classmethod
+    def generic(cls) -> Profile:
+        """For a `command` or a URL with no `engine`: assume nothing beyond OpenAI's basics."""
+        wire = Wire(stream_usage=False)
+        return cls(name="generic", program="", install="", wire=wire)
+
+    def sections(self, *, gpus: int) -> list[Settings]:
+        if gpus == 0:
+            return [self.launch, self.cpu]
+        return [self.launch, self.gpu] if gpus == 1 else [self.launch, self.gpu, self.group]
+
     def uses(self, placeholder: str) -> bool:
-        return f"{{{placeholder}}}".encode() in msgspec.json.encode(
-            (self.launch, self.gpu, self.cpu)
-        )
+        return f"{{{placeholder}}}".encode() in msgspec.json.encode(self.sections(gpus=2))
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Checks before a launch, and the cause of a failure after it."""

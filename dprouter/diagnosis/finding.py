@@ -1,0 +1,29 @@
+"""What dprouter has to say about something that is wrong."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+
+class Finding(msgspec.Struct, frozen=True):
+    cause: str
+    message: str
+    fix: str
+    evidence: str = ""
+    severity: Literal["error", "warning"] = "error"
+    log: str | None = None
+
+    def __str__(self) -> str:
+        details = {"evidence": self.evidence, "fix": self.fix, "log": self.log}
+        lines = [f"  {label + ':':9} {text}" for label, text in details.items() if text]
+        return "\n".join([f"{self.cause}: {self.message}", *lines])
+
+
+class Problem(Exception):
+    """Stops a start-up or a replica, with the reason."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(str(finding))
+        self.finding = finding

@@ -1,0 +1,52 @@
+"""Where a running engine is, and how to talk to it."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import re
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import msgspec
+
+from dprouter.fleet.profile import Wire
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    tls: bool
+
+
+class Endpoint:
+    def __init__(self, url: str, wire: Wire, *, name: str, model: str) -> None:
+        parts = urlsplit(url)
+        tls = parts.scheme == "https"
+        self.url = url
+        self.address = Address(parts.hostname or "", parts.port or (443 if tls else 80), tls)
+        self.authority = parts.netloc
+        self.base_path = parts.path
+        self.wire = wire
+        self.name = name  # what clients call the model
+        self.model = model  # what the engine calls it
+        self.fault_reported = asyncio.Event()
+
+    def report_fault(self) -> None:
+        """Ask for a health check now. Only the fleet decides what becomes of the replica."""
+        self.fault_reported.set()
+
+    def rename(self, reply: bytes) -> bytes:
+        """Put the clients' name for the model in a reply, where the engine used another."""
+        if self.model == self.name and self.wire.takes_name:
+            return reply
+        return self._model_field.sub(self._public_model_field, reply)
+
+    @functools.cached_property
+    def _model_field(self) -> re.Pattern[bytes]:
+        model = re.escape(msgspec.json.encode(self.model)[1:-1])
+        return re.compile(rb'"model": ?"%b(?:@[^"]*)?"' % model)
+
+    @functools.cached_property
+    def _public_model_field(self) -> bytes:
+        return b'"model":' + msgspec.json.encode(self.name).replace(b"\\", b"\\\\")

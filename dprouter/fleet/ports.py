@@ -1,0 +1,54 @@
+"""Ports for engines that no other replica, of this dprouter or another, will be given."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import socket
+from collections.abc import Iterator
+
+from dprouter.diagnosis.finding import Finding, Problem
+
+# Engines scan upward for their internal ports, so each replica gets a block.
+_BLOCK = 32
+# Below the kernel's ephemeral ports, Kubernetes' node ports and SGLang's random ones.
+_FIRST, _END = 12000, 22000
+
+
+def claim(name: str) -> socket.socket | None:
+    """Take a host-wide lock, or return None. It needs no file, and ends with this process."""
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        lock.bind(f"\0dprouter-{name}")
+    except OSError:
+        lock.close()
+        return None
+    return lock
+
+
+@contextlib.contextmanager
+def port_block() -> Iterator[int]:
+    """Hold a block of free ports, and give its first."""
+    starts = range(_FIRST, _END, _BLOCK)
+    for first in random.sample(starts, len(starts)):
+        if lock := claim(f"ports-{first}"):
+            with lock:
+                if all(map(_is_free, range(first, first + _BLOCK))):
+                    yield first
+                    return
+    raise Problem(
+        Finding(
+            "port-in-use",
+            f"No {_BLOCK} ports in a row are free between {_FIRST} and {_END}.",
+            "See what holds them with `ss -ltnp`.",
+        )
+    )
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True

@@ -1,0 +1,103 @@
+"""The questions that the fleet asks of an engine over HTTP."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import Any
+
+import httpx
+
+from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.fleet.endpoint import Endpoint
+
+_HEALTH_TIMEOUT = 5.0
+
+# The smallest real request for each kind of model.
+_REAL_REQUESTS: dict[str, dict[str, Any]] = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/embeddings": {"input": "Hi"},
+    "/v1/rerank": {"query": "Hi", "documents": ["Hi"]},
+}
+
+
+class Health(Enum):
+    WELL = auto()
+    UNWELL = auto()  # it refused the connection, or says so itself
+    LATE = auto()  # which a busy engine can be
+
+
+def make_client() -> httpx.AsyncClient:
+    # No proxy may see loopback calls, and a fresh connection can't be a stale one.
+    return httpx.AsyncClient(
+        transport=httpx.AsyncHTTPTransport(
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        ),
+        trust_env=False,
+        timeout=_HEALTH_TIMEOUT,
+    )
+
+
+class Probes:
+    def __init__(self, client: httpx.AsyncClient, endpoint: Endpoint) -> None:
+        self._client = client
+        self.endpoint = endpoint
+        self.last_answer = "no answer yet"
+        self.working_path: str | None = None
+
+    def example(self) -> dict[str, Any]:
+        """A body for `working_path` that a user can try."""
+        assert self.working_path is not None
+        body = {"model": self.endpoint.name, **_REAL_REQUESTS[self.working_path]}
+        return body | {"max_tokens": 64} if "max_tokens" in body else body
+
+    async def health(self) -> Health:
+        try:
+            reply = await self._client.get(self.endpoint.url + self.endpoint.wire.health)
+        except httpx.ReadTimeout:
+            self.last_answer = f"no answer to a health check in {_HEALTH_TIMEOUT:g} s"
+            return Health.LATE
+        except httpx.HTTPError as error:
+            self.last_answer = f"no connection to {self.endpoint.url}: {error or 'timed out'}"
+            return Health.UNWELL
+        self.last_answer = f"{self.endpoint.wire.health} answered {reply.status_code}"
+        # A server with no such route has still answered.
+        return Health.WELL if reply.status_code < 500 else Health.UNWELL
+
+    async def listed_models(self) -> list[str]:
+        try:
+            reply = await self._client.get(self.endpoint.url + "/v1/models")
+            return [str(model["id"]) for model in reply.json()["data"]]
+        except (httpx.HTTPError, ValueError, LookupError, TypeError):
+            return []
+
+    async def warm_up(self) -> bool:
+        """Return whether the engine answers a real request. Raise if it never will."""
+        refusals = []
+        for path, fields in _REAL_REQUESTS.items():
+            body = {"model": self.endpoint.model, **fields}
+            try:
+                reply = await self._client.post(self.endpoint.url + path, json=body, timeout=None)
+            except httpx.HTTPError as error:
+                self.last_answer = f"the warm-up request failed: {error}"
+                return False
+            if reply.is_success:
+                self.working_path = path
+                return True
+            refusals.append(reply)
+
+        first = refusals[0]
+        self.last_answer = f"the warm-up request got {first.status_code}: {first.text[:300]}"
+        statuses = {reply.status_code for reply in refusals}
+        if any(status == 429 or (status >= 500 and status != 501) for status in statuses):
+            return False
+        if statuses <= {404, 501} and self.endpoint.model in await self.listed_models():
+            return True  # a model for none of these routes, such as a speech model
+        raise Problem(
+            Finding(
+                "bad-argument",
+                f"The engine runs, but refuses requests for {self.endpoint.model!r}.",
+                "Have it serve the model under that name, and with no key of its own.",
+                evidence=self.last_answer,
+            )
+        )

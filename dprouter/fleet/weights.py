@@ -1,0 +1,42 @@
+"""One download for each model, however many replicas wait for it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+
+from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.fleet.hub import ModelUnavailable, fetch_model
+from dprouter.fleet.plan import ReplicaSpec
+
+
+class Weights:
+    def __init__(self) -> None:
+        self._fetches: dict[tuple[object, ...], asyncio.Task[str]] = {}
+
+    async def locate(self, spec: ReplicaSpec) -> str:
+        """Return what to hand the engine as its model."""
+        entry = spec.entry
+        if not entry.model or entry.command or entry.is_local or entry.hub == "none":
+            return entry.model or entry.name
+        revision = flag_value(entry.args, "--revision")
+        order = (entry.model, entry.hub, spec.profile.weights)
+        key = (*order, revision)
+        if key not in self._fetches:
+            fetch = fetch_model(*order, revision=revision, env={**os.environ, **entry.env})
+            self._fetches[key] = asyncio.create_task(fetch)
+        try:
+            return await asyncio.shield(self._fetches[key])
+        except ModelUnavailable as error:
+            self._fetches.pop(key, None)
+            raise Problem(Finding(error.cause, error.message, "")) from None
+
+    async def aclose(self) -> None:
+        for fetch in self._fetches.values():
+            fetch.cancel()
+        await asyncio.gather(*self._fetches.values(), return_exceptions=True)
+
+
+def flag_value(args: tuple[str, ...], flag: str) -> str | None:
+    words = [part for arg in args for part in (arg.split("=", 1) if arg[:2] == "--" else [arg])]
+    return next((words[at + 1] for at in range(len(words) - 1) if words[at] == flag), None)
