@@ -1,0 +1,100 @@
+"""How the commands find a running gateway and talk to it."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from dprouter.instance import Instance, InstanceError, instance_in, running_instances
+
+# `dprouter serve & dprouter wait` has to give the gateway time to appear.
+_TIME_TO_APPEAR = 30.0
+_POLL = 0.1
+
+
+class NotRunning(InstanceError):
+    pass
+
+
+@dataclass(frozen=True)
+class Locator:
+    config: Path | None = None
+    state_dir: Path | None = None
+    url: str | None = None
+
+    def find(self) -> Gateway:
+        if self.url:
+            url = self.url if "://" in self.url else f"http://{self.url}"
+            return Gateway(url.rstrip("/").removesuffix("/v1"))
+        found = self._instances()
+        if not found:
+            raise NotRunning("No dprouter is running there. Start one with `dprouter serve`.")
+        if len(found) > 1:
+            choices = "".join(f"\n  --state-dir {i.state_dir}  ({i.url})" for i in found)
+            raise InstanceError(f"Several dprouters are running. Choose one:{choices}")
+        return Gateway(found[0].url)
+
+    def _instances(self) -> list[Instance]:
+        if self.state_dir:
+            return [found] if (found := instance_in(self.state_dir)) else []
+        wanted = self.config and str(self.config.resolve())
+        return [i for i in running_instances() if wanted in (None, i.config)]
+
+
+class Gateway:
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def status(self) -> dict[str, Any]:
+        return self.ask("GET", "/admin/status")
+
+    def ask(self, method: str, path: str, timeout: float | None = 10) -> dict[str, Any]:
+        try:
+            reply = httpx.request(method, self.url + path, trust_env=False, timeout=timeout)
+            answer: dict[str, Any] = reply.json()
+            if reply.is_error:
+                raise InstanceError(answer["error"]["message"])
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise NotRunning(f"No dprouter answers at {self.url}: {error}") from error
+        except (ValueError, LookupError, TypeError) as error:
+            raise InstanceError(f"What answers at {self.url} is not a dprouter.") from error
+        return answer
+
+
+def wait_until_ready(locator: Locator, timeout: float | None) -> str:
+    """Return the gateway's URL once every replica is ready."""
+    began = time.monotonic()
+    gateway = None
+    while True:
+        waited = time.monotonic() - began
+        try:
+            candidate = gateway or locator.find()
+            replicas = [r for model in candidate.status()["models"] for r in model["replicas"]]
+        except NotRunning as error:
+            if gateway:
+                raise InstanceError("The gateway exited. Its output says why.") from error
+            if waited > (_TIME_TO_APPEAR if timeout is None else timeout):
+                raise
+        else:
+            gateway = candidate
+            unready = [replica for replica in replicas if replica["state"] != "ready"]
+            if not unready:
+                return gateway.url
+            _raise_if_failed(unready)
+            if timeout is not None and waited > timeout:
+                states = ", ".join(f"{r['id']} is {r['state']}" for r in unready)
+                raise InstanceError(f"Not ready after {timeout:g} s: {states}.")
+        time.sleep(_POLL)
+
+
+def _raise_if_failed(replicas: list[dict[str, Any]]) -> None:
+    for replica in replicas:
+        if replica["state"] == "failed":
+            failure = replica["last_failure"]
+            raise InstanceError(
+                f"{replica['id']} failed: {failure['cause']}: {failure['message']} {failure['fix']}"
+            )

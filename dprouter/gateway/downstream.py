@@ -1,0 +1,58 @@
+"""The client's end of a streamed reply."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+from aiohttp import HttpVersion11, web
+
+_HIGH_WATER = 64 * 1024
+_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+class ClientStream:
+    """Writes events straight to the transport, which spares a task switch for every token."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self._request = request
+        self._chunked = request.version >= HttpVersion11
+        self._transport: asyncio.Transport | None = None
+        self._held: list[bytes] = []
+        self.response: web.StreamResponse | None = None  # set at the commit point
+
+    async def commit(self, headers: dict[str, str]) -> None:
+        """Send the headers and what was held. From here on, an error can only be an event."""
+        self.response = web.StreamResponse(headers=_HEADERS | headers)
+        with contextlib.suppress(ConnectionError):
+            await self.response.prepare(self._request)
+            self._transport = self._request.transport
+        held, self._held = self._held, []
+        if held:
+            self.write(b"".join(held))
+
+    def write(self, events: bytes) -> bool:
+        """Send events, and return whether the client is ready for more."""
+        transport = self._transport
+        if transport is None:
+            self._held.append(events)
+            return False
+        if transport.is_closing():
+            return True  # aiohttp is about to cancel the handler
+        transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
+        return transport.get_write_buffer_size() <= _HIGH_WATER
+
+    async def drain(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            await self._request.writer.drain()
+
+    async def finish(self, ending: bytes) -> web.StreamResponse:
+        assert self.response is not None
+        self._transport = None  # the connection may carry another request next
+        with contextlib.suppress(ConnectionError):
+            await self.response.write_eof(ending)
+        return self.response

@@ -1,0 +1,150 @@
+"""A thin HTTP/1.1 client for the relay. A general one costs two to six times as much per token."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import ssl
+from collections import defaultdict
+from typing import Protocol, cast
+
+import httptools
+
+from dprouter.fleet.endpoint import Address
+
+_CONNECT_TIMEOUT = 10.0
+# Engines close an idle connection after 5 s. Leaving first avoids most races with that.
+_MAX_IDLE = 4.0
+
+
+class Listener(Protocol):
+    def on_head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
+    def on_data(self, data: bytes) -> None: ...
+    def on_end(self, *, whole: bool) -> None: ...
+
+
+class Connection(asyncio.Protocol):
+    """Carries one exchange at a time, and tells a listener of the reply once per read."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, idle: dict[Connection, float]) -> None:
+        self._idle = idle
+        self._listener: Listener | None = None
+        self._headers: dict[bytes, bytes] = {}
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append  # the parser calls it with no Python frame between
+        self._parser = httptools.HttpResponseParser(self)
+        self._complete = self._reusable = self._ends_at_close = False
+        self.exchanges = 0
+
+    def send(self, head: bytes, body: bytes, listener: Listener) -> None:
+        self._listener = listener
+        self._complete = self._ends_at_close = False
+        self.exchanges += 1
+        if self.transport.is_closing():
+            self.connection_lost(ConnectionResetError())
+        else:
+            self.transport.writelines((head, body))
+
+    def cancel(self, listener: Listener) -> None:
+        """Hang up, which is how an engine learns to stop working on a request."""
+        if self._listener is listener:
+            self._listener = None
+            self.transport.abort()
+
+    def pause(self) -> None:
+        if self._listener is not None and not self.transport.is_closing():
+            self.transport.pause_reading()
+
+    def resume(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        listener = self._listener
+        if listener is None:
+            self.transport.abort()
+            return
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._reusable = self._ends_at_close = False
+            self.transport.abort()
+        if chunks := self._chunks:
+            body = b"".join(chunks)
+            chunks.clear()
+            listener.on_data(body)
+        if self._complete and self._listener is listener:
+            self._listener = None
+            self._park()
+            listener.on_end(whole=True)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._idle.pop(self, None)
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            listener.on_end(whole=self._ends_at_close and error is None)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        headers, self._headers = self._headers, {}
+        status = self._parser.get_status_code()
+        if status >= 200 and self._listener is not None:
+            self._reusable = self._parser.should_keep_alive()
+            self._ends_at_close = headers.keys().isdisjoint(
+                (b"content-length", b"transfer-encoding")
+            )
+            self._listener.on_head(status, headers)
+
+    def on_message_complete(self) -> None:
+        self._complete = self._parser.get_status_code() >= 200
+
+    def _park(self) -> None:
+        # An engine may refuse a request before it has read all of it.
+        if self._reusable and not self.transport.get_write_buffer_size():
+            self.resume()
+            self._idle[self] = asyncio.get_running_loop().time()
+        else:
+            self.transport.abort()
+
+
+class Upstreams:
+    """Keep-alive connections by address, with no cap on how many."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[Address, dict[Connection, float]] = defaultdict(dict)
+
+    def reuse(self, address: Address, now: float) -> Connection | None:
+        idle = self._idle[address]
+        while idle:
+            connection, since = idle.popitem()
+            if now - since < _MAX_IDLE and not connection.transport.is_closing():
+                return connection
+            connection.transport.close()
+        return None
+
+    async def connect(self, address: Address) -> Connection:
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: Connection(self._idle[address]),
+                address.host,
+                address.port,
+                ssl=_tls_context() if address.tls else None,
+            )
+        return connection
+
+    def close(self) -> None:
+        for idle in self._idle.values():
+            for connection in list(idle):
+                connection.transport.close()
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()

@@ -1,0 +1,105 @@
+"""A running gateway's state folder, by which the other commands find it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+_RECORD = "instance.json"
+
+
+class InstanceError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Instance:
+    url: str
+    pid: int
+    config: str
+    state_dir: str
+
+
+def state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "dprouter"
+
+
+@contextlib.contextmanager
+def claim_state_dir(chosen: Path | None, config: Path | None) -> Iterator[Path]:
+    """Hold a folder that no other gateway uses. A config gets the same one at every start."""
+    for folder in [chosen] if chosen else _default_folders(config):
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (folder / "logs").mkdir(mode=0o700, exist_ok=True)
+            lock = (folder / "lock").open("w")
+        except OSError as error:
+            raise InstanceError(
+                f"The state folder can't be written: {error}. Set `state_dir` to one that can."
+            ) from error
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            yield folder
+            return
+    raise InstanceError(f"Another dprouter is using {chosen}. Give each its own `state_dir`.")
+
+
+@contextlib.contextmanager
+def published(instance: Instance) -> Iterator[None]:
+    """Let commands find the gateway. The record is locked while it lives, so never goes stale."""
+    record = Path(instance.state_dir) / _RECORD
+    draft = record.with_suffix(".new")
+    signpost = state_home() / f"running-{os.urandom(8).hex()}"
+    with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        json.dump(asdict(instance), file)
+        file.flush()
+        draft.replace(record)
+        if record.parent.parent != state_home():
+            with contextlib.suppress(OSError):  # a container's home may be read-only
+                state_home().mkdir(parents=True, exist_ok=True)
+                signpost.symlink_to(record.parent)
+        try:
+            yield
+        finally:
+            for path in (record, signpost):
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+
+def instance_in(folder: Path) -> Instance | None:
+    try:
+        with (folder / _RECORD).open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return Instance(**json.load(file))
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except PermissionError as error:
+        raise InstanceError(f"{folder} belongs to another user. Use --url instead.") from error
+    return None
+
+
+def running_instances() -> list[Instance]:
+    found = map(instance_in, sorted(state_home().glob("*")))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _default_folders(config: Path | None) -> Iterator[Path]:
+    stem = "default"
+    if config:
+        name = re.sub(r"\W+", "-", config.stem)[:40]
+        stem = f"{name}-{zlib.crc32(bytes(config)):08x}"
+    yield state_home() / stem
+    yield from (state_home() / f"{stem}-{number}" for number in itertools.count(2))

@@ -1,0 +1,31 @@
+"""The fleet as `/admin/status` shows it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dprouter.fleet.fleet import Fleet
+from dprouter.fleet.replica import Replica
+
+
+def fleet_status(fleet: Fleet) -> dict[str, Any]:
+    return {
+        "models": [
+            {"name": name, "queued": 0, "replicas": list(map(_describe, fleet.replicas_of(name)))}
+            for name in fleet.pools
+        ]
+    }
+
+
+def _describe(replica: Replica) -> dict[str, Any]:
+    backend = replica.backend
+    return {
+        "id": replica.spec.id,
+        "state": replica.state,
+        "pid": replica.pid,
+        "gpus": [gpu.index for gpu in replica.spec.slot.gpus],
+        "outstanding_tokens": backend.outstanding_tokens if backend else 0,
+        "requests": len(backend.leases) if backend else 0,
+        "restarts": replica.restarts,
+        "last_failure": replica.last_failure,
+    }
