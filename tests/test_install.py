@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.gateway import standin_program
+
 ROOT = Path(__file__).parents[1]
 
 pytestmark = pytest.mark.slow
@@ -27,3 +29,17 @@ def test_the_wheel_carries_the_profiles_inside_its_only_package(wheel):
     assert "dprouter/engines/vllm.yaml" in profiles
     assert profiles <= names
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"dprouter"}
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_serves_from_outside_the_checkout(serve, wheel, tmp_path, source):
+    if source == "git" and not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    venv = tmp_path / "venv"
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    requirement = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
+    subprocess.run([venv / "bin/pip", "install", "-q", requirement], check=True, timeout=600)
+    standin_program(venv / "bin/vllm")
+    entry = {"model": "org/model", "hub": "none", "name": "m", "engine": "vllm", "gpus": "none"}
+    gateway = serve(entry, options={"program": [venv / "bin/dprouter"]})
+    assert gateway.chat().status_code == 200

@@ -1,0 +1,61 @@
+import contextlib
+import os
+import subprocess
+
+import httpx
+import pytest
+from hypothesis import settings
+
+from tests.support.gateway import STANDIN, Gateway, Standin, free_port, http, until
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Start `dprouter serve` on config entries and top-level keys, without waiting for it."""
+    gateways = []
+
+    def launch(*models, options=None, **keys):
+        folder = tmp_path / f"gateway-{len(gateways)}"
+        gateways.append(Gateway(folder, {"models": models} | keys, **options or {}))
+        return gateways[-1]
+
+    yield launch
+    for gateway in gateways:
+        print(gateway.output)
+        gateway.close()
+    assert not any("Traceback" in gateway.output for gateway in gateways)
+
+
+@pytest.fixture
+def serve(launch):
+    """Like `launch`, but wait until every replica is ready."""
+    return lambda *models, **keys: launch(*models, **keys).ready()
+
+
+@pytest.fixture
+def bare_engine():
+    """Start a stand-in that no gateway supervises."""
+    processes = []
+
+    def start(*flags, port=None):
+        command = [*STANDIN, "--port", str(port or free_port()), "--name", "m", *flags]
+        processes.append(subprocess.Popen(command))
+        engine = Standin(processes[-1].pid)
+
+        def answers():
+            with contextlib.suppress(httpx.TransportError):
+                return http.get(f"{engine.url}/health")
+
+        until(answers)
+        return engine
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()

@@ -1,0 +1,204 @@
+"""Runs a real `dprouter serve`, for tests and benchmarks to use as a client would."""
+
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+STANDIN = [sys.executable, str(Path(__file__).with_name("standin.py"))]
+DPROUTER = [sys.executable, "-m", "dprouter"]
+PATIENCE = 60
+HELLO = [{"role": "user", "content": "Hello"}]
+
+http = httpx.Client(
+    trust_env=False,
+    timeout=PATIENCE,
+    limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+)
+
+
+def until(condition, patience=PATIENCE):
+    """Wait for a condition, and return its value."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def standin(*flags, **keys):
+    """A config entry for stand-in engines on the CPU."""
+    command = [*STANDIN, "--port", "{port}", "--name", keys.get("name", "m"), *map(str, flags)]
+    return {"name": "m", "engine": "vllm", "gpus": "none", "command": command} | keys
+
+
+def standin_program(path, *flags):
+    """Write a program that takes an engine's place, for `executable:` or the PATH."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(STANDIN)} "$@" {shlex.join(map(str, flags))}\n')
+    path.chmod(0o755)
+    return str(path)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def events_of(lines):
+    """The events of a stream, parsed; `[DONE]` stays a string."""
+    for line in lines:
+        if line.startswith("data: "):
+            yield "[DONE]" if line == "data: [DONE]" else json.loads(line[6:])
+
+
+def text_of(events):
+    choices = (c for e in events if isinstance(e, dict) for c in e.get("choices", ()))
+    return "".join(c.get("text") or c.get("delta", {}).get("content") or "" for c in choices)
+
+
+class Standin:
+    """The controls of one running stand-in."""
+
+    def __init__(self, pid):
+        self.process = psutil.Process(pid)
+        command = self.process.cmdline()
+        at = next(i for i, word in enumerate(command) if word in ("--port", "--server-port"))
+        self.url = f"http://127.0.0.1:{command[at + 1]}"
+
+    def __getitem__(self, fact):
+        return http.get(f"{self.url}/control").json()[fact]
+
+    def set(self, **settings):
+        http.post(f"{self.url}/control", json=settings).raise_for_status()
+
+
+class Gateway:
+    def __init__(self, folder, config, *, env=(), flags=(), program=DPROUTER, **popen):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self.config = folder / "config.yaml"
+        self.write_config(config)
+        self.program = program
+        self.env = os.environ | {"XDG_STATE_HOME": str(folder.parent / "state")} | dict(env)
+        self.headers = {}
+        with (folder / "output").open("w") as output:
+            self.process = subprocess.Popen(
+                [*program, "serve", self.config, *flags],
+                **{"stdout": output, "stderr": output, "cwd": folder, "env": self.env} | popen,
+                start_new_session=True,
+            )
+
+    def write_config(self, config):
+        self.config.write_text(json.dumps({"port": 0} | config, indent=1, default=str))
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text()
+
+    def printed(self, pattern):
+        """Wait until the console shows `pattern`, and return the match."""
+
+        def look():
+            exited = self.process.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not exited, f"dprouter exited:\n{self.output}"
+            return match
+
+        return until(look)
+
+    def listening(self):
+        self.url = self.printed(r"Listening on (http\S+)")[1]
+        return self
+
+    def ready(self, patience=PATIENCE):
+        self.listening()
+        until(lambda: set(self.states()) == {"ready"}, patience)
+        return self
+
+    def command(self, name, *words):
+        line = [*self.program, name, "--config", self.config, *words]
+        return subprocess.run(line, env=self.env, capture_output=True, text=True, timeout=300)
+
+    def get(self, path):
+        return http.get(self.url + path, headers=self.headers)
+
+    def post(self, path, headers=(), **request):
+        return http.post(self.url + path, headers=self.headers | dict(headers), **request)
+
+    def chat(self, **fields):
+        return self.post("/v1/chat/completions", json={"model": "m", "messages": HELLO} | fields)
+
+    def stream(self, path="/v1/chat/completions", **fields):
+        prompt = {} if "prompt" in fields else {"messages": HELLO}
+        body = {"model": "m", "stream": True} | prompt | fields
+        return http.stream("POST", self.url + path, json=body, headers=self.headers)
+
+    def send(self, version="1.1", **fields):
+        """Send a chat request on a bare socket, and return the socket."""
+        body = json.dumps({"model": "m", "messages": HELLO} | fields).encode()
+        head = f"POST /v1/chat/completions HTTP/{version}\r\nHost: x\r\nContent-Length: {len(body)}"
+        connection = self.connect()
+        connection.sendall(head.encode() + b"\r\n\r\n" + body)
+        return connection
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=PATIENCE)
+
+    def openai(self, key="unused"):
+        client = httpx.Client(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=client
+        )
+
+    def replicas(self):
+        models = self.get("/admin/status").json()["models"]
+        return [replica for model in models for replica in model["replicas"]]
+
+    def replica(self, id="m-0"):
+        return next(replica for replica in self.replicas() if replica["id"] == id)
+
+    def states(self):
+        return [replica["state"] for replica in self.replicas()]
+
+    def engine(self, id="m-0"):
+        return Standin(self.replica(id)["pid"])
+
+    def is_idle(self):
+        return not any(r["outstanding_tokens"] or r["requests"] for r in self.replicas())
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def exit_code(self):
+        return self.process.wait(PATIENCE)
+
+    def close(self):
+        left = self.descendants() if self.process.poll() is None else []
+        self.process.kill()
+        self.process.wait()
+        until(lambda: all(map(is_gone, left)))

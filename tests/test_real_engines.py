@@ -1,0 +1,44 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.gguf import smol_gguf
+
+pytestmark = pytest.mark.slow
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def transformers():
+    pytest.importorskip("torch", reason="needs the `transformers` extra")
+    return {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "engine": "transformers"}
+
+
+def llamacpp():
+    if not shutil.which("llama-server"):
+        pytest.skip("llama-server is not on the PATH")
+    return {"model": smol_gguf()}
+
+
+@pytest.mark.parametrize("entry", [transformers, llamacpp])
+def test_the_openai_client_streams_from_two_real_replicas(launch, entry):
+    keys = {"name": "smol", "gpus": "none", "replicas": 2, "max_model_len": 1024}
+    gateway = launch(entry() | keys).ready(patience=600)
+
+    def ask(_):
+        reply = client.chat.completions.with_raw_response.create(
+            model="smol", messages=QUESTION, max_tokens=12, temperature=0, stream=True
+        )
+        chunks = list(reply.parse())
+        assert {chunk.model for chunk in chunks} == {"smol"}
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        return reply.headers["x-dprouter-replica"]
+
+    with gateway.openai() as client, ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(ask, range(8))) == {"smol-0", "smol-1"}
+        with pytest.raises(openai.BadRequestError, match="tokens"):
+            client.completions.create(model="smol", prompt="word " * 3000)
+    gateway.process.terminate()
+    assert gateway.exit_code() == 0
