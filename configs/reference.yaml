@@ -4,6 +4,7 @@ host: 127.0.0.1
 port: 8000                  # 0 picks a free one
 allow_anonymous: false      # must be true to listen beyond loopback
 state_dir: null             # logs and the URL; null: under XDG_STATE_HOME, one per instance
+waive: []                   # causes whose checks only warn, such as [shm-too-small]
 
 timeouts:                   # seconds
   start: 600                # for a starting replica that makes no progress
@@ -24,6 +25,7 @@ models:                     # entries with the same name form one pool
     gpus: free              # or all, none, [2, 3], 0-3, UUIDs, groups like [[0, 1], [2, 3]]
     gpus_per_replica: 1     # the tensor-parallel size; groups set it themselves
     replicas: null          # null: GPUs / gpus_per_replica
+    gpu_memory_fraction: null  # of a card's total, per replica; needed to share a card
 
     command: null           # a whole launch line of your own: [my-server, --port, "{port}"]
     stop_command: null      # for what a signal can't reach: docker stop mine-{replica}

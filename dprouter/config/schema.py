@@ -40,6 +40,7 @@ class _Launch(Section):
     gpus: Gpus = "free"
     gpus_per_replica: values.Count = Field(default_factory=_group_size)
     replicas: values.Count | None = None
+    gpu_memory_fraction: values.Fraction | None = None
     max_model_len: values.Count | None = None
     args: Args = ()
     env: Env = Field(default_factory=dict, repr=False)
@@ -97,6 +98,7 @@ class Config(Section):
     port: values.Port = 8000
     state_dir: values.AbsolutePath | None = None
     timeouts: Timeouts = Timeouts()
+    waive: values.Causes = ()
     models: tuple[ModelEntry, ...] = ()
 
     _origins: Origins = PrivateAttr(default_factory=Origins)

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from dprouter.causes import Cause
 from dprouter.config.mistakes import suggestion
 from dprouter.config.text import absolute, keyword, looks_like_path, quoted, text
 
@@ -84,6 +85,8 @@ _Policy = Literal["raw_tokens", "least_requests", "round_robin"]
 
 Hub = Annotated[_Hub, _one_of(_Hub)]
 Policy = Annotated[_Policy, _one_of(_Policy)]
+Causes = Annotated[tuple[Annotated[Cause, _one_of(Cause)], ...], BeforeValidator(_listed)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]

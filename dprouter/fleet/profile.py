@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from dprouter.config import PROFILES, ConfigError
+from dprouter.diagnosis.subject import Traits
 
 
 class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,6 +47,7 @@ class Profile(_Section, frozen=True):
     group: Settings = Settings()  # added to `gpu` for a replica with several
     cpu: Settings = Settings()
     wire: Wire = Wire()
+    checks: Traits = Traits()
 
     @classmethod
     def generic(cls) -> Profile:
