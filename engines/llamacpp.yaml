@@ -28,3 +28,11 @@ cpu:
     - [--threads, "{threads}"]
     # Saved prompts would take up to 8 GiB of RAM for each replica. Slots still reuse a prefix.
     - [--cache-ram, "0"]
+
+checks:
+  host: [--host]
+  port: [--port]
+  served_name: [--alias, -a]
+  smaller_weights: [--n-gpu-layers, --gpu-layers, -ngl, --cpu-moe, -cmoe, --n-cpu-moe, -ncmoe,
+    --override-tensor, -ot, --device, -dev, --rpc, LLAMA_ARG_CPU_MOE, LLAMA_ARG_N_CPU_MOE,
+    LLAMA_ARG_OVERRIDE_TENSOR, GGML_CUDA_ENABLE_UNIFIED_MEMORY]

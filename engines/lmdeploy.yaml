@@ -32,3 +32,13 @@ group:
     MASTER_PORT: "{internal_port}"
     GLOO_SOCKET_IFNAME: lo
     NCCL_SOCKET_IFNAME: lo
+
+checks:
+  host: [--server-name]
+  port: [--server-port]
+  served_name: [--model-name]
+  uses_nccl: true
+  tensor_parallel: [--tp]
+  other_layouts: [--nnodes, --dp, --ep, --cp]
+  dtype: [--dtype]
+  smaller_weights: [--model-format, --hf-overrides]

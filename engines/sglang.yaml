@@ -36,3 +36,19 @@ gpu:
 wire:
   # /health generates a token, which can take 20 s.
   health: /ready
+
+checks:
+  host: [--host]
+  port: [--port]
+  served_name: [--served-model-name]
+  config_file: [--config]
+  uses_nccl: true
+  tensor_parallel: [--tp-size, --tensor-parallel-size, --tp]
+  other_parallel:
+    - [--pp-size, --pipeline-parallel-size, --pp]
+    - [--dp-size, --data-parallel-size, --dp]
+  other_layouts: [--nnodes, --enable-dp-attention, --attn-dp-size, --attention-data-parallel-size]
+  dtype: [--dtype]
+  smaller_weights: [--quantization, --torchao-config, --load-format=bitsandbytes, --cpu-offload-gb,
+    --offload-group-size, --kt-weight-path, --json-model-override-args]
+  other_model_files: [--load-format]

@@ -41,3 +41,9 @@ cpu:
 
 wire:
   takes_name: false
+
+checks:
+  host: [--host]
+  port: [--port]
+  dtype: [--dtype]
+  smaller_weights: [--quantization, --device]

@@ -39,3 +39,26 @@ cpu:
   env:
     # By default every replica binds its threads to the same cores.
     VLLM_CPU_OMP_THREADS_BIND: nobind
+
+checks:
+  host: [--host]
+  port: [--port]
+  socket: [--uds]
+  served_name: [--served-model-name]
+  config_file: [--config]
+  uses_nccl: true
+  tensor_parallel: [--tensor-parallel-size, -tp]
+  other_parallel:
+    - [--pipeline-parallel-size, -pp]
+    - [--data-parallel-size, -dp]
+    - [--prefill-context-parallel-size, -pcp]
+  other_layouts: [--nnodes, -n, --data-parallel-size-local, -dpl, --data-parallel-rank, -dpn,
+    --distributed-executor-backend=ray, --data-parallel-backend=ray, -dpb=ray]
+  memory_fraction: [--gpu-memory-utilization, --device-memory-utilization]
+  default_memory_fraction: 0.92
+  # With the extensible KV cache, on by default, the fraction is only a cap.
+  adapts_since: [vllm, "0.33"]
+  dtype: [--dtype]
+  smaller_weights: [--quantization, -q, --quantization-config, --load-format=bitsandbytes,
+    --cpu-offload-gb, --offload-backend, --offload-group-size, --hf-overrides]
+  other_model_files: [--load-format, --config-format, --hf-config-path]

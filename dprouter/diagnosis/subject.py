@@ -10,9 +10,33 @@ import msgspec
 from dprouter.config import ModelEntry
 from dprouter.gpus.inventory import Gpu
 
+# Every spelling of a flag, the usual one first. Underscores and `=` need no entry of their own.
+Flag = tuple[str, ...]
+# Any one is enough: a flag, a flag with one value as in `--backend=ray`, or a VARIABLE.
+Signs = tuple[str, ...]
+
 
 class Traits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The `checks` section of an engine's profile."""
+    """The `checks` section of an engine's profile. What is left out is not checked."""
+
+    host: Flag = ()
+    port: Flag = ()
+    socket: Flag = ()
+    served_name: Flag = ()
+    config_file: Flag = ()  # names a YAML file of further flags, which the command line beats
+
+    uses_nccl: bool = False
+    tensor_parallel: Flag = ()
+    other_parallel: tuple[Flag, ...] = ()  # sizes that multiply the number of GPUs
+    other_layouts: Signs = ()  # the sizes' product is not the number of GPUs here
+
+    memory_fraction: Flag = ()  # of a card's total
+    default_memory_fraction: float | None = None  # None if it makes do with what is free
+    adapts_since: tuple[str, str] | None = None  # the package and version from which it makes do
+
+    dtype: Flag = ()
+    smaller_weights: Signs = ()  # the GPUs may hold less than the model's files do
+    other_model_files: Signs = ()  # the model's folder need not hold its config and weights
 
 
 @dataclass(frozen=True)

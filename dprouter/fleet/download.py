@@ -21,34 +21,17 @@ import psutil
 from huggingface_hub import constants, errors, hf_hub_download, list_repo_tree, model_info
 from rich.filesize import decimal
 
+from dprouter.diagnosis.checks.facts import GGUF_SHARD, Sizes, weights_in
 from dprouter.fleet.hub import Fetched, ModelUnavailable, Note, Order, Refused, Report
 
 ANSWER_TIMEOUT = 8
 PROGRESS_INTERVAL = 3
 
-Sizes = dict[str, int]  # by a file's path within its repository
-
-# In order of preference: one is enough. The last is Mistral's own, usually a second copy.
-WEIGHT_FORMATS = (
-    r"(?!consolidated|.*\.(fp|bf)\d\d[.-]).+\.safetensors(\.index\.json)?",
-    r"pytorch_model[^.]*\.bin(\.index\.json)?",
-    r"consolidated.*\.safetensors(\.index\.json)?",
-)
 # Configs, tokenizers, chat templates and remote code.
 SUPPORT = r"(?<!\.index)\.(json|txt|jinja|py|ya?ml|model(\.v\w+)?|tiktoken|spm|bpe|codes|vocab)$"
 EXPORTS = r"(^|/)(\.|(onnx|openvino|coreml|original|metal|runs|checkpoint)[^/]*/)"
 TOKENIZER = r"tokenizer\.(json|model)|vocab|tekken|\.(model|tiktoken|spm)$"
 DEFAULT_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
-GGUF_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
-
-
-def weights_in(folder: str, names: Collection[str]) -> list[str]:
-    here = [name for name in names if os.path.dirname(name) == folder]
-    for pattern in WEIGHT_FORMATS:
-        found = [name for name in here if re.fullmatch(pattern, os.path.basename(name))]
-        if not all(name.endswith(".json") for name in found):
-            return found
-    return []
 
 
 def support_files(sizes: Sizes) -> list[str]:
@@ -126,8 +109,8 @@ class HuggingFace:
                 sizes |= {entry.path: getattr(entry, "size", 0) for entry in tree}
         return sizes
 
-    def download(self, name: str) -> None:
-        hf_hub_download(self.repo, name, revision=self.commit)
+    def download(self, name: str) -> Path:
+        return Path(hf_hub_download(self.repo, name, revision=self.commit))
 
     def finish(self) -> Path:
         """Move the branch only now, so that a broken-off update leaves the old copy usable."""
@@ -156,8 +139,9 @@ class ModelScope:
         files = self.api().get_model_files(self.repo, self.revision, recursive=True)
         return {file["Path"]: file["Size"] or 0 for file in files}
 
-    def download(self, name: str) -> None:
-        self.snapshot(self.repo, self.revision, allow_patterns=[glob.escape(name)])
+    def download(self, name: str) -> Path:
+        folder = self.snapshot(self.repo, self.revision, allow_patterns=[glob.escape(name)])
+        return Path(folder, name)
 
     finish = cached
 
@@ -189,18 +173,24 @@ class Download:
         return Fetched(self.order.model)
 
     def from_hub(self) -> Path:
+        weights, sizes = self.list_weights()
+        if self.order.weights == "gguf":
+            self.transfer([weights], sizes)
+            return self.hub.finish() / weights[0]
+        # Weights come last, so a folder whose weights are whole has all the rest.
+        self.transfer([support_files(sizes), weights], sizes)
+        return self.hub.finish()
+
+    def list_weights(self) -> tuple[list[str], Sizes]:
+        """Return the files of weights that the engine needs, and the size of every file."""
         listing = self.pool.submit(self.hub.list_files)
         if wait([listing], ANSWER_TIMEOUT).not_done:
             raise TimeoutError(f"the hub gave no answer in {ANSWER_TIMEOUT} s")
         sizes = listing.result()
         if self.order.weights == "gguf":
-            shards = gguf_shards(sizes, self.order.variant)
-            self.transfer([shards], sizes)
-            return self.hub.finish() / shards[0]
+            return gguf_shards(sizes, self.order.variant), sizes
         if weights := weights_in("", sizes):
-            # Weights come last, so a folder whose weights are whole has all the rest.
-            self.transfer([support_files(sizes), weights], sizes)
-            return self.hub.finish()
+            return weights, sizes
         if any(name.endswith(".gguf") for name in sizes):
             raise ModelUnavailable("model-not-found", "it has only GGUF weights: use a GGUF engine")
         raise LookupError("it has no safetensors or PyTorch weights")
@@ -268,7 +258,7 @@ def leave_with_gateway() -> NoReturn:
     leave()
 
 
-def main() -> NoReturn:
+def main(job: Callable[[Order, Callable[[Report], None]], Report]) -> NoReturn:
     for from_terminal in (signal.SIGINT, signal.SIGHUP):  # the gateway decides what these mean
         signal.signal(from_terminal, signal.SIG_IGN)
     threading.Thread(target=leave_with_gateway, daemon=True).start()
@@ -280,7 +270,7 @@ def main() -> NoReturn:
 
     order = msgspec.json.decode(sys.argv[1], type=Order)
     try:
-        report(Download(order, report).run())
+        report(job(order, report))
     except ImportError as error:
         report(Note(logging.WARNING, f"{error} (`pip install {order.hub}`); the engine may try"))
         report(Fetched(order.model))
@@ -288,4 +278,4 @@ def main() -> NoReturn:
 
 
 if __name__ == "__main__":
-    main()
+    main(lambda order, report: Download(order, report).run())

@@ -16,6 +16,8 @@ from typing import Literal
 
 import msgspec
 
+from dprouter.diagnosis.checks.facts import ModelFacts
+
 log = logging.getLogger("dprouter")
 
 Weights = Literal["safetensors", "gguf"]
@@ -64,7 +66,11 @@ class Refused(msgspec.Struct, tag=True):
     message: str
 
 
-Report = Note | Fetched | Refused
+class Previewed(msgspec.Struct, tag=True):
+    facts: ModelFacts | None
+
+
+Report = Note | Fetched | Previewed | Refused
 
 
 async def fetch_model(
@@ -75,13 +81,28 @@ async def fetch_model(
     When the hub can't be reached and nothing is cached, warn and return `model` unchanged: the
     engine may still have a way to it.
     """
-    order = Order(model, hub, weights, revision)
-    if order.variant and weights != "gguf":
-        return model  # an engine that reads GGUF on the side has its own way to fetch it
+    answer = await _ask("dprouter.fleet.download", Order(model, hub, weights, revision), env)
+    return answer.path if isinstance(answer, Fetched) else model
+
+
+async def preview_model(
+    model: str, hub: str, weights: Weights, *, revision: str | None, env: Mapping[str, str]
+) -> ModelFacts | None:
+    """Learn a model's size and config at the cost of downloading its config.json.
+
+    Refuses what `fetch_model` would. None when the hub can't be reached and nothing is cached.
+    """
+    answer = await _ask("dprouter.fleet.preview", Order(model, hub, weights, revision), env)
+    return answer.facts if isinstance(answer, Previewed) else None
+
+
+async def _ask(module: str, order: Order, env: Mapping[str, str]) -> Report | None:
+    if order.variant and order.weights != "gguf":
+        return None  # an engine that reads GGUF on the side has its own way to fetch it
     pipe = asyncio.subprocess.PIPE
     # Nothing is written to the child's stdin. It ends when that closes, as it does if we die.
     child = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "dprouter.fleet.download", msgspec.json.encode(order).decode()),
+        *(sys.executable, "-m", module, msgspec.json.encode(order).decode()),
         stdin=pipe,
         stdout=pipe,
         stderr=asyncio.subprocess.DEVNULL,
@@ -93,14 +114,16 @@ async def fetch_model(
         async for line in child.stdout:
             match msgspec.json.decode(line, type=Report):
                 case Note(level, message):
-                    log.log(level, "%s: %s", model, message)
-                case Fetched(path):
-                    return path
+                    log.log(level, "%s: %s", order.model, message)
                 case Refused(cause, message):
                     raise ModelUnavailable(cause, message)
+                case answer:
+                    return answer
         status = await child.wait()
-        log.warning("%s: the download ended with status %d; the engine may try", model, status)
-        return model
+        log.warning(
+            "%s: the download ended with status %d; the engine may try", order.model, status
+        )
+        return None
     finally:
         child.stdin.close()
         try:

@@ -1,0 +1,32 @@
+"""Checks before a launch.
+
+Each returns its findings and never raises. A false error blocks a set-up that works, so a check
+that has doubts only warns, and one that can't tell says nothing.
+"""
+
+from dprouter.diagnosis.checks.arguments import check_arguments
+from dprouter.diagnosis.checks.facts import ModelFacts
+from dprouter.diagnosis.checks.memory import check_memory
+from dprouter.diagnosis.checks.model import check_model, check_model_path
+from dprouter.diagnosis.checks.nccl import check_nccl
+from dprouter.diagnosis.checks.parallel import check_parallel_sizes
+from dprouter.diagnosis.checks.program import check_program, interpreter_of
+from dprouter.diagnosis.checks.shm import check_shm
+from dprouter.diagnosis.finding import Finding
+from dprouter.diagnosis.subject import Subject
+
+__all__ = [
+    "ModelFacts",
+    "check_memory",
+    "check_model",
+    "check_nccl",
+    "check_setup",
+    "check_shm",
+    "interpreter_of",
+]
+
+
+def check_setup(subject: Subject) -> list[Finding]:
+    """The checks that are cheap and local, and so can run before any download."""
+    checks = (check_program, check_model_path, check_arguments, check_parallel_sizes)
+    return [finding for check in checks for finding in check(subject)]

@@ -1,0 +1,82 @@
+"""The flags that a user gave an engine, in `args`, in a `command` or in a file that those name."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from dprouter.diagnosis.subject import Flag, Signs, Subject
+
+_FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Given:
+    flag: str
+    values: tuple[str, ...]  # may be secret: quote only numbers
+    source: str  # "args", "command" or a file's path
+
+    def __str__(self) -> str:
+        return f"{self.flag} in {self.source}"
+
+    @property
+    def in_file(self) -> bool:
+        return self.source not in ("args", "command")
+
+    @property
+    def value(self) -> str:
+        return self.values[0] if self.values else ""
+
+    @property
+    def number(self) -> float | None:
+        with contextlib.suppress(ValueError):
+            if 0 < (number := float(self.value)) < math.inf:
+                return number
+        return None
+
+
+class Flags:
+    def __init__(self, subject: Subject) -> None:
+        entry = subject.entry
+        self._env = subject.env
+        self._given = _parse(entry.command or entry.args, "command" if entry.command else "args")
+        if file := self.last(subject.traits.config_file):
+            self._given[:0] = _read(file.value)
+
+    def all(self, flag: Flag) -> list[Given]:
+        return [given for given in self._given if given.flag in flag]
+
+    def last(self, flag: Flag) -> Given | None:
+        """The use that wins."""
+        return next(reversed(self.all(flag)), None)
+
+    def show(self, signs: Signs) -> bool:
+        flags = {form for g in self._given for form in (g.flag, f"{g.flag}={g.value}")}
+        return any(sign in flags or sign in self._env for sign in signs)
+
+
+def _parse(words: Sequence[str], source: str) -> list[Given]:
+    found: list[tuple[str, list[str]]] = []
+    for word in words:
+        if flag := _FLAG.fullmatch(word):
+            found.append((flag[1].replace("_", "-"), [] if flag[2] is None else [flag[2]]))
+        elif found:
+            found[-1][1].append(word)
+    return [Given(flag, tuple(values), source) for flag, values in found]
+
+
+def _read(path: str) -> Iterator[Given]:
+    """A file that can't be read here may be in a container; if not, the engine will say so."""
+    with contextlib.suppress(OSError, ValueError, YAMLError):
+        document = YAML(typ="safe").load(Path(path)) if Path(path).is_file() else None
+        for key, value in document.items() if isinstance(document, dict) else ():
+            if value is not None and value is not False:
+                values = value if isinstance(value, list) else [value]
+                yield Given("--" + str(key).replace("_", "-"), tuple(map(str, values)), path)

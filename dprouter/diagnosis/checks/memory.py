@@ -1,0 +1,131 @@
+"""Whether the memory that an engine will take is free, and who has it if not."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from dprouter.diagnosis.checks.common import MIB, check, error_if, size
+from dprouter.diagnosis.checks.facts import ModelFacts, read_facts
+from dprouter.diagnosis.checks.flags import Flags
+from dprouter.diagnosis.checks.program import interpreter_of, may_be_contained
+from dprouter.diagnosis.finding import Finding
+from dprouter.diagnosis.subject import Subject, Traits
+from dprouter.gpus.inventory import Gpu, Holder
+
+_DRIVER_RESERVE = 512 * MIB  # NVML may count it in a card's total, and CUDA doesn't
+_MOST_OF_A_CARD = 0.9
+_NEARLY_NOTHING = 0.02
+_NEVER_LOADED = 0.05  # files also hold draft heads and the like
+
+
+@check
+def check_memory(subject: Subject, facts: ModelFacts | None = None) -> Iterator[Finding]:
+    flags = Flags(subject)
+    fraction = memory_fraction(subject, flags)
+    insists = fraction is not None and not _adapts(subject)
+    crowded_out = _crowded_out(subject, flags, facts)
+
+    for gpu in subject.gpus:
+        total, free = gpu.memory_total, gpu.memory_free
+        if not total or free is None:
+            continue
+        wanted = total * (fraction or _MOST_OF_A_CARD)
+        short = free < wanted - _DRIVER_RESERVE
+        if not short and not (crowded_out and total - free > _DRIVER_RESERVE):
+            continue
+        full = free < max(total * _NEARLY_NOTHING, _DRIVER_RESERVE)
+        fix = 'stop what holds it (nvidia-smi lists it), or choose other cards with "gpus"'
+        if crowded_out:
+            outcome = f"too little for {size(crowded_out)} of weights"
+        elif full:
+            outcome = "too little to start"
+        elif insists:
+            outcome = f"but the engine takes {size(wanted)} ({fraction:g} of the card)"
+            if left := math.floor((free - _DRIVER_RESERVE) / total * 100) / 100:
+                fix += f", or set gpu_memory_fraction: {left:g}"
+        else:
+            outcome = "so the engine will have less room for requests"
+        yield Finding(
+            "gpu-memory-taken",
+            f"{gpu.label} has {size(free)} free of {size(total)}, {outcome}",
+            fix,
+            _holders(gpu),
+            error_if(insists or full or bool(crowded_out)),
+        )
+
+
+def memory_fraction(subject: Subject, flags: Flags) -> float | None:
+    """The share of each card that the engine aims for, if it has one."""
+    given = flags.last(subject.traits.memory_fraction)
+    planned = subject.entry.gpu_memory_fraction
+    if given and given.number and given.number <= 1 and not (given.in_file and planned):
+        return given.number
+    return planned or subject.traits.default_memory_fraction
+
+
+def surely_exceeds(subject: Subject, flags: Flags, facts: ModelFacts, room: float) -> bool:
+    """Whether the weights are larger than `room`, with nothing in sight that shrinks them."""
+    traits = subject.traits
+    dtype = flags.last(traits.dtype)
+    cast_down = dtype and dtype.value != "auto" and (not facts.dtype or "8" in dtype.value)
+    unknown_engine = subject.entry.command and traits == Traits()
+    if cast_down or unknown_engine or flags.show(traits.smaller_weights + traits.other_layouts):
+        return False
+    return facts.loaded_bytes * (1 - _NEVER_LOADED) > room
+
+
+def _crowded_out(subject: Subject, flags: Flags, facts: ModelFacts | None) -> int:
+    """The size of weights that would fit the cards if they were empty, but don't now; else 0."""
+    facts = facts or read_facts(Path(subject.model))
+    if not facts or any(gpu.memory_free is None for gpu in subject.gpus):
+        return 0
+    free = sum(gpu.memory_free or 0 for gpu in subject.gpus)
+    total = sum(gpu.memory_total or 0 for gpu in subject.gpus)
+    crowded = facts.loaded_bytes <= total and surely_exceeds(subject, flags, facts, free)
+    return facts.loaded_bytes if crowded else 0
+
+
+def _adapts(subject: Subject) -> bool:
+    """Whether the engine may start with less than its fraction."""
+    traits = subject.traits
+    if traits.default_memory_fraction is None:
+        return True
+    if traits.adapts_since is None:
+        return False
+    python = interpreter_of(subject)
+    if python is None:
+        return may_be_contained(subject)
+    package, since = traits.adapts_since
+    folders = [str(folder) for folder in Path(python).parents[1].glob("lib*/python*/*-packages")]
+    installed = importlib.metadata.distributions(name=package, path=folders)
+    return any(_release(each.version) >= _release(since) for each in installed)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def _holders(gpu: Gpu) -> str:
+    if not gpu.holders:
+        return "NVML names no holder, as when it is in another container"
+    largest_first = sorted(gpu.holders, key=lambda holder: -(holder.memory or 0))
+    return "; ".join(map(_describe, largest_first)) + " (NVML's pids may be the host's)"
+
+
+def _describe(holder: Holder) -> str:
+    """Never its command line, which may hold a key."""
+    try:
+        process = psutil.Process(holder.pid)
+        # Not process.name(), which completes a long name from the command line.
+        name = Path(f"/proc/{holder.pid}/comm").read_text(errors="replace").strip()
+        who = f"here {name!r}, run by {process.username()}"
+    except (psutil.Error, OSError):
+        who = "not visible here"
+    amount = "an unknown amount" if holder.memory is None else size(holder.memory)
+    return f"pid {holder.pid} ({who}) holds {amount}"

@@ -1,0 +1,119 @@
+"""Whether the model is there, fits its GPUs, and can be split among them."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from dprouter.diagnosis.checks.common import check, error_if, size
+from dprouter.diagnosis.checks.facts import ModelFacts, read_facts
+from dprouter.diagnosis.checks.flags import Flags
+from dprouter.diagnosis.checks.memory import memory_fraction, surely_exceeds
+from dprouter.diagnosis.checks.parallel import tensor_parallel_size
+from dprouter.diagnosis.finding import Finding
+from dprouter.diagnosis.subject import Subject
+
+_CONFIGS = {"config.json", "params.json", "adapter_config.json", "config.yaml"}
+_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".tensors", ".gguf"}
+_GROUP_SIZES = range(1, 17)  # what one machine can hold
+
+
+@check
+def check_model_path(subject: Subject) -> Iterator[Finding]:
+    entry = subject.entry
+    if not entry.model or not entry.is_local or entry.command:
+        return
+    path = Path(entry.model)
+    fix = 'set "model" to the folder with config.json and the weights, a GGUF file or a hub id'
+    try:
+        os.stat(path)
+        files = [file for file in path.iterdir() if file.is_file()] if path.is_dir() else None
+    except PermissionError:
+        fix = f"namei -l {shlex.quote(str(path))}  # shows which folder to open to this user"
+        yield Finding("model-not-found", f"this user may not read {path}", fix)
+        return
+    except (FileNotFoundError, NotADirectoryError):
+        nearest = next(folder for folder in path.parents if folder.exists())
+        evidence = "it is a broken link" if path.is_symlink() else f"the path ends at {nearest}"
+        yield Finding("model-not-found", f"{path} does not exist", fix, evidence)
+        return
+
+    if files is None or Flags(subject).show(subject.traits.other_model_files):
+        return
+    suffixes = {file.suffix.lower() for file in files}
+    has = {
+        "config.json": ".gguf" in suffixes or any(file.name in _CONFIGS for file in files),
+        "weights": not suffixes.isdisjoint(_WEIGHTS),
+    }
+    if lacking := [what for what, found in has.items() if not found]:
+        inside = [*path.glob("snapshots/*/config.json"), *path.glob("*/config.json")]
+        if inside and not has["config.json"]:
+            fix = f"set model: {inside[0].parent}"
+        yield Finding("model-not-found", f"{path} holds no {' and no '.join(lacking)}", fix)
+
+
+@check
+def check_model(subject: Subject, facts: ModelFacts | None = None) -> Iterator[Finding]:
+    """`facts` stands in for the files of a model that is not downloaded yet."""
+    if subject.group_size and (facts := facts or read_facts(Path(subject.model))):
+        flags = Flags(subject)
+        yield from _heads(subject, flags, facts)
+        yield from _weights(subject, flags, facts)
+
+
+def _heads(subject: Subject, flags: Flags, facts: ModelFacts) -> Iterator[Finding]:
+    tensor = tensor_parallel_size(subject, flags)
+    if tensor and (heads := _indivisible(facts, tensor)):
+        sizes = [n for n in _GROUP_SIZES if not _indivisible(facts, n)]
+        room = _room_per_gpu(subject, flags)
+        sizes = [n for n in sizes if room and n * room > facts.loaded_bytes] or sizes
+        nearest = min(sizes, key=lambda n: abs(n - tensor))
+        yield Finding(
+            "bad-parallel-size",
+            f"the model's {heads} can't be split among {tensor} GPUs",
+            f"set gpus_per_replica: {nearest}",
+            f"group sizes that work: {', '.join(map(str, sizes))}",
+        )
+
+
+def _indivisible(facts: ModelFacts, gpus: int) -> str | None:
+    heads, kv_heads = facts.setting("num_attention_heads"), facts.setting("num_key_value_heads")
+    if isinstance(heads, int) and heads % gpus:
+        return f"{heads} attention heads"
+    # Fewer key-value heads than GPUs are copied, which takes a whole number of copies.
+    if isinstance(kv_heads, int) and kv_heads % gpus and gpus % kv_heads:
+        return f"{kv_heads} key-value heads"
+    return None
+
+
+def _weights(subject: Subject, flags: Flags, facts: ModelFacts) -> Iterator[Finding]:
+    room, weights = _room_per_gpu(subject, flags), facts.loaded_bytes
+    if not room or weights <= room * subject.group_size:
+        return
+    by_heads = bool(subject.traits.tensor_parallel)
+    fitting = (
+        n for n in _GROUP_SIZES if n * room > weights and not (by_heads and _indivisible(facts, n))
+    )
+    fix = "serve a quantised or smaller model"
+    if smallest := next(fitting, None):
+        fix = f"set gpus_per_replica: {smallest}, or {fix}"
+    evidence = ", ".join(f"{gpu.label} has {size(gpu.memory_total or 0)}" for gpu in subject.gpus)
+    if fraction := memory_fraction(subject, flags):
+        evidence += f"; the engine takes {fraction:g} of each"
+    total = room * subject.group_size
+    yield Finding(
+        "gpu-out-of-memory",
+        f"the model's weights take {size(weights)}, but a replica has {size(total)}",
+        fix,
+        evidence,
+        error_if(surely_exceeds(subject, flags, facts, total)),
+    )
+
+
+def _room_per_gpu(subject: Subject, flags: Flags) -> float | None:
+    totals = [gpu.memory_total or 0 for gpu in subject.gpus]
+    if not totals or not all(totals):
+        return None
+    return sum(totals) / len(totals) * (memory_fraction(subject, flags) or 1)

@@ -1,0 +1,65 @@
+"""Run by the engine's Python, which may be old and has no dprouter: which NCCL does torch load?
+
+Prints what it knows twice, since importing torch can crash or hang. Needs no GPU.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.metadata
+import importlib.util
+import json
+import os
+import re
+import sys
+
+MARK = "dprouter-nccl:"
+
+
+def installed() -> dict[str, object]:
+    wheels, pin = {}, None
+    for package in importlib.metadata.distributions():
+        name = (package.metadata.get("Name") or "").lower().replace("_", "-")
+        if name.startswith("nvidia-nccl-") and name not in wheels:
+            # From RECORD itself: `package.files` leaves out files that have gone.
+            paths = [line.split(",")[0] for line in (package.read_text("RECORD") or "").split()]
+            libraries = [str(package.locate_file(path)) for path in paths if "libnccl.so" in path]
+            files = [os.path.realpath(library) for library in libraries]
+            wheels[name] = {"name": name, "version": package.version, "files": files}
+        elif name == "torch" and pin is None:
+            needs = " ".join(package.requires or ())
+            pin = re.search(r"(nvidia-nccl-cu\d+) ?\(?==([\d.]+)", needs)
+    return {
+        "wheels": list(wheels.values()),
+        "pin": pin and {"name": pin[1], "version": pin[2]},
+        "has_pip": importlib.util.find_spec("pip") is not None,
+    }
+
+
+def loaded() -> dict[str, object]:
+    try:
+        torch = importlib.import_module("torch")
+    except Exception as error:
+        return {"import_error": str(error)}
+    found: dict[str, object] = {}
+    with contextlib.suppress(Exception):  # a build for the CPU or for ROCm maps no libnccl
+        with open("/proc/self/maps") as maps:
+            path = re.findall(r" (/.*/libnccl(?:-\w+)?\.so[.\d]*)$", maps.read(), re.MULTILINE)[0]
+        code = ctypes.c_int()
+        if ctypes.CDLL(path).ncclGetVersion(ctypes.byref(code)) == 0:
+            major, rest = divmod(code.value, 10000 if code.value >= 20900 else 1000)
+            found.update(library=path, loaded=(major, *divmod(rest, 100)))
+        # A constant from the headers that torch was compiled with, whatever is loaded.
+        found.update(built_for=torch.cuda.nccl.version()[:3])
+    return found
+
+
+if __name__ == "__main__":
+    # This folder's modules must not shadow the engine's.
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [folder for folder in sys.path if folder != here]
+    report = installed()
+    print("\n" + MARK + json.dumps(report), flush=True)
+    print("\n" + MARK + json.dumps({**report, **loaded()}), flush=True)
+    os._exit(0)  # without waiting for torch's threads

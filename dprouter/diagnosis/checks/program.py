@@ -1,0 +1,75 @@
+"""Whether the engine's program can run, and which Python runs it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+
+from dprouter.diagnosis.checks.common import check
+from dprouter.diagnosis.finding import Finding
+from dprouter.diagnosis.subject import Subject
+
+_PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
+# What pip and uv write when the interpreter's path is too long for a shebang, or has a space.
+_TRAMPOLINE = re.compile(r"""#!/bin/sh\n'''exec' ("[^"$]+"|'[^']+'|[^\s"'$]+) "\$0" "\$@"\n""")
+_ENV = re.compile(r"#!\s*\S*/env\s+(?:-S\s*)?([^\s=-][^\s=]*)\s")
+_SHEBANG = re.compile(r"#![ \t]*(\S+)")
+
+
+@check
+def check_program(subject: Subject) -> Iterator[Finding]:
+    program, path = subject.program, subject.program_path
+    key = "command" if subject.entry.command else "executable"
+    fix = f'set "{key}" to the program\'s full path'
+    if subject.install and not subject.entry.command:
+        fix = f"{subject.install}  # or {fix}"
+
+    if path is None:
+        written = program if os.sep in program else _which(program, subject, os.F_OK)
+        if written and os.path.isfile(written):
+            fix = f"chmod +x {shlex.quote(written)}"
+            yield Finding("engine-missing", f"{written} is not executable", fix)
+        elif written and os.path.isdir(written):
+            yield Finding("engine-missing", f"{written} is a folder, not a program", fix)
+        else:
+            evidence = "no such file" if os.sep in program else "not on the PATH or beside dprouter"
+            yield Finding("engine-missing", f"{program} is not installed", fix, evidence)
+    elif (runner := _runner(path)) and not _which(runner, subject):
+        message = f"{path} can't run: its interpreter is gone, as when a virtualenv is moved"
+        fix = f"create its virtualenv anew, or {fix}"
+        yield Finding("engine-missing", message, fix, f"it asks for {runner}")
+
+
+def interpreter_of(subject: Subject) -> str | None:
+    """The Python that runs the engine. Links stay unresolved: they are what makes a virtualenv."""
+    path = subject.program_path
+    if path and not _is_python(path):
+        runner = _runner(path)
+        path = _which(runner, subject) if runner and _is_python(runner) else None
+    return path
+
+
+def may_be_contained(subject: Subject) -> bool:
+    """Whether the engine may have a network, files and packages of its own, out of our sight."""
+    return bool(subject.entry.command) and interpreter_of(subject) is None
+
+
+def _is_python(path: str) -> bool:
+    return bool(_PYTHON.fullmatch(os.path.basename(path)))
+
+
+def _which(name: str, subject: Subject, mode: int = os.X_OK) -> str | None:
+    return shutil.which(name, mode, subject.env.get("PATH", os.defpath))
+
+
+def _runner(script: str) -> str | None:
+    try:
+        with open(script, "rb") as file:
+            head = os.fsdecode(file.read(4096))
+    except OSError:
+        return None
+    found = _TRAMPOLINE.match(head) or _ENV.match(head) or _SHEBANG.match(head)
+    return found[1].strip("\"'") if found else None
