@@ -1,0 +1,94 @@
+"""Reads the line around some alarming words: is it a complaint, and how is it best quoted?"""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from dprouter.diagnosis.windows import AHEAD, BEHIND
+
+_EXCERPT = 240
+_LEAD_IN = 120  # how much of an excerpt may come before the words
+
+_EXCEPTION = rb"(?<![\w.])[\w.]{0,80}(?:Error|Exception)\w{0,24}"
+_LEVEL = re.compile(
+    rb"""(?P<loud> NCCL\ WARN | CUDA\ initialization: | Traceback\ \(most
+                 | (?<![_=])(?:ERROR|CRITICAL|FATAL)(?![\w=]) | \[E[\d\ ] | \d\ E\ )
+       | (?P<info> (?<![_=])INFO(?![\w=]) | \[I[\d\ ] | \d\ I\ )
+       | (?P<soft> (?<![_=])(?:WARNING|WARN|DEBUG)(?![\w=]) | \[W[\d\ ] | \d\ [WD]\ | [a-z]Warning:
+                 | \b[Ww]arning: | Receive(?:d\ request|:) | server_args= | Namespace\( )""",
+    re.VERBOSE,
+)
+# Where a new line must have begun, in a log whose line breaks are lost.
+_LOST_BREAK = re.compile(
+    rb"(?<![:\]] )(?<![('\"])%s:|Fatal |\berror:|pid=0+\)|\[rank0+\]|\[0000-|NVRM|ggml_|Rank 0"
+    % _EXCEPTION
+)
+# A traceback quotes source, whose string literals hold messages that may never have been printed.
+_SOURCE = re.compile(
+    rb"""(?: \bf | raise\ [\w.]+\(\s* | \bassert\ .{0,200},\ \(? | (?:logger\.\w+|print)\(
+           | \s{3} | \ \+?=\ \(? | \b(?:if|or|and)\ ) (?: "[^"]* | '[^']* ) $
+       | \bexcept\ [\w.]*$ | \s{3}\#\ .*$""",
+    re.VERBOSE,
+)
+_EXCEPTION_START = re.compile(_EXCEPTION + rb"(?::|$)")
+_SECRET = re.compile(
+    r"""\b(?:hf_|sk-|ghp_|nvapi-|ms-)[\w-]{16,}
+      | (?<=://)[^/\s:@]+:[^/\s@]+(?=@)
+      | (?P<label> \bBearer\  | (?:key|secret|password|signature|[-_]token|\btoken(?==))
+                   (?:["']?[=:]\ ?["'\[]{0,2}) | --[\w-]*(?:key|token)\ ) [^\s"',&\]]+""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+
+
+class Line(NamedTuple):
+    """Some words, and what stands before and after them on their line."""
+
+    before: bytes
+    words: bytes
+    after: bytes
+    run_on: bool  # it may be many lines, joined by a paste
+
+    @classmethod
+    def around(cls, text: bytes, start: int, end: int) -> Line:
+        _, opened, before = text[max(start - BEHIND, 0) : start].rpartition(b"\n")
+        after, _, rest = text[end : end + AHEAD].partition(b"\n")
+        return cls(before, text[start:end], after, run_on=not opened and not rest.strip())
+
+    @property
+    def is_source(self) -> bool:
+        return _is_source(self.before[-300:].translate(_DIGITS_TO_ZERO))
+
+    @property
+    def is_mild(self) -> bool:
+        """Whether it was logged as a warning or below."""
+        return _is_mild((self.before + self.words).translate(_DIGITS_TO_ZERO), self.run_on)
+
+    def excerpt(self) -> str:
+        """One short line that is safe to print, from the exception's name where there is one."""
+        names = [name.start() for name in _EXCEPTION_START.finditer(self.before + self.words)]
+        near = [at for at in names if 0 <= len(self.before) - at <= _LEAD_IN]
+        start = near[-1] if near else 0 if len(self.before) <= _LEAD_IN else len(self.before)
+        text = (self.before[start:] + self.words + self.after).decode(errors="ignore")
+        printable = "".join(char if char.isprintable() else " " for char in text)
+        text = " ".join(printable.strip(" │").split())
+        text = _SECRET.sub(lambda secret: f"{secret['label'] or ''}***", text)
+        return text if len(text) <= _EXCERPT else text[: _EXCERPT - 3] + "..."
+
+
+# A long log repeats its lines with other numbers, so most verdicts come from these caches.
+@lru_cache(maxsize=256)
+def _is_source(before: bytes) -> bool:
+    return bool(_SOURCE.search(before))
+
+
+@lru_cache(maxsize=256)
+def _is_mild(line: bytes, run_on: bool) -> bool:
+    levels = list(_LEVEL.finditer(line))
+    if not levels or levels[-1]["loud"]:
+        return False
+    if not run_on:
+        return True
+    return bool(levels[-1]["soft"]) and not _LOST_BREAK.search(line, levels[-1].end())
