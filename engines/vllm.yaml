@@ -57,7 +57,7 @@ checks:
   memory_fraction: [--gpu-memory-utilization, --device-memory-utilization]
   default_memory_fraction: 0.92
   # With the extensible KV cache, on by default, the fraction is only a cap.
-  adapts_since: [vllm, "0.33"]
+  adapts_since: [vllm, "0.34"]
   dtype: [--dtype]
   smaller_weights: [--quantization, -q, --quantization-config, --load-format=bitsandbytes,
     --cpu-offload-gb, --offload-backend, --offload-group-size, --hf-overrides]

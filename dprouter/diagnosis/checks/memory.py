@@ -48,7 +48,8 @@ def check_memory(subject: Subject, facts: ModelFacts | None = None) -> Iterator[
         elif insists:
             outcome = f"but the engine takes {size(wanted)} ({fraction:g} of the card)"
             if left := math.floor((free - _DRIVER_RESERVE) / total * 100) / 100:
-                fix += f", or set gpu_memory_fraction: {left:g}"
+                given = flags.last(subject.traits.memory_fraction)
+                fix += f", or set {given.flag if given else 'gpu_memory_fraction:'} {left:g}"
         else:
             outcome = "so the engine will have less room for requests"
         yield Finding(

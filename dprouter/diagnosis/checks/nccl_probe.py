@@ -20,7 +20,7 @@ MARK = "dprouter-nccl:"
 def installed() -> dict[str, object]:
     wheels, pin = {}, None
     for package in importlib.metadata.distributions():
-        name = (package.metadata.get("Name") or "").lower().replace("_", "-")
+        name = package.metadata.get_all("Name", [""])[0].lower().replace("_", "-")
         if name.startswith("nvidia-nccl-") and name not in wheels:
             # From RECORD itself: `package.files` leaves out files that have gone.
             paths = [line.split(",")[0] for line in (package.read_text("RECORD") or "").split()]
@@ -44,8 +44,7 @@ def loaded() -> dict[str, object]:
         return {"import_error": str(error)}
     found: dict[str, object] = {}
     with contextlib.suppress(Exception):  # a build for the CPU or for ROCm maps no libnccl
-        with open("/proc/self/maps") as maps:
-            path = re.findall(r" (/.*/libnccl(?:-\w+)?\.so[.\d]*)$", maps.read(), re.MULTILINE)[0]
+        path = mapped_library()
         code = ctypes.c_int()
         if ctypes.CDLL(path).ncclGetVersion(ctypes.byref(code)) == 0:
             major, rest = divmod(code.value, 10000 if code.value >= 20900 else 1000)
@@ -53,6 +52,18 @@ def loaded() -> dict[str, object]:
         # A constant from the headers that torch was compiled with, whatever is loaded.
         found.update(built_for=torch.cuda.nccl.version()[:3])
     return found
+
+
+def mapped_library() -> str:
+    with open("/proc/self/maps") as maps:
+        paths: list[str] = re.findall(r"(?m) (/.*/libnccl(?:-\w+)?\.so[.\d]*)$", maps.read())
+
+    def address(path: str | None) -> int | None:
+        function = getattr(ctypes.CDLL(path), "ncclGetVersion", None)
+        return function and ctypes.cast(function, ctypes.c_void_p).value
+
+    # With LD_PRELOAD there may be two. Calls go to the one whose symbols are global.
+    return next((path for path in paths if address(path) == address(None)), paths[0])
 
 
 if __name__ == "__main__":

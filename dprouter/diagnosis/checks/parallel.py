@@ -36,7 +36,7 @@ def check_parallel_sizes(subject: Subject) -> Iterator[Finding]:
     if needed != group:
         yield Finding(
             "bad-parallel-size",
-            f"the engine is told to use {needed} GPU{'s' * (needed > 1)}, but a replica has {group}",
+            f"the engine's flags call for a group of {needed}, but gpus_per_replica is {group}",
             fix,
             "; ".join(terms),
             error_if(not may_be_contained(subject)),

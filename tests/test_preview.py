@@ -1,0 +1,45 @@
+"""Learning a model's size and config from its hub, without the weights."""
+
+import pytest
+from aiohttp import web
+
+from dprouter.fleet.hub import ModelUnavailable, preview_model
+from tests import test_hub
+from tests.test_hub import BASE, GGUFS, INDEX, Q8, SHARDS, content
+
+hub = test_hub.hub
+
+
+async def preview(hub, model="org/m", weights="safetensors", source="huggingface", **env):
+    return await preview_model(model, source, weights, revision=None, env=hub.env | env)
+
+
+@pytest.mark.parametrize("source", ["huggingface", "modelscope"])
+async def test_a_preview_downloads_only_the_config(hub, source):
+    if source == "modelscope":
+        pytest.importorskip("modelscope_hub")
+    hub.publish([*BASE, *SHARDS, INDEX, "pytorch_model.bin"])
+    facts = await preview(hub, source=source)
+    assert facts.weight_bytes == sum(len(content(name)) for name in SHARDS)
+    assert facts.config["name"] == "config.json"
+    assert hub.sent == ["config.json"]
+
+
+async def test_a_preview_falls_back_on_the_cache(hub):
+    facts = await preview(hub)
+    assert await preview(hub, HF_HUB_OFFLINE="1") is None
+    await hub.fetch()
+    hub.status = web.HTTPBadGateway
+    assert await preview(hub) == await preview(hub, HF_HUB_OFFLINE="1") == facts
+
+
+async def test_a_preview_refuses_a_gated_or_missing_model(hub):
+    hub.publish(GGUFS)
+    hub.token = "hf_secret"
+    for model, cause in ("org/m", "model-access"), ("org/typo", "model-not-found"):
+        with pytest.raises(ModelUnavailable) as refusal:
+            await preview(hub, model, "gguf")
+        assert refusal.value.cause == cause
+    facts = await preview(hub, "org/m:Q8_0", "gguf", HF_TOKEN="hf_secret")
+    assert facts.weight_bytes == sum(len(content(name)) for name in Q8)
+    assert not hub.sent
