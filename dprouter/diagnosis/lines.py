@@ -11,13 +11,18 @@ from dprouter.diagnosis.windows import AHEAD, BEHIND
 _EXCERPT = 240
 _LEAD_IN = 120  # how much of an excerpt may come before the words
 
+# A long log repeats its lines with other numbers. Lines are judged with every digit made 0, so
+# that most verdicts come from a cache.
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+
 _EXCEPTION = rb"(?<![\w.])[\w.]{0,80}(?:Error|Exception)\w{0,24}"
+# Log levels as Python, c10, glog and llama.cpp write them, and lines that only repeat their input.
 _LEVEL = re.compile(
-    rb"""(?P<loud> NCCL\ WARN | CUDA\ initialization: | Traceback\ \(most
-                 | (?<![_=])(?:ERROR|CRITICAL|FATAL)(?![\w=]) | \[E[\d\ ] | \d\ E\ )
-       | (?P<info> (?<![_=])INFO(?![\w=]) | \[I[\d\ ] | \d\ I\ )
-       | (?P<soft> (?<![_=])(?:WARNING|WARN|DEBUG)(?![\w=]) | \[W[\d\ ] | \d\ [WD]\ | [a-z]Warning:
-                 | \b[Ww]arning: | Receive(?:d\ request|:) | server_args= | Namespace\( )""",
+    rb"""(?P<loud> NCCL\ WARN | CUDA\ initialization: | Traceback\ \(most | [a-z]:\ error:
+                 | (?<![_=])(?:ERROR|CRITICAL|FATAL)(?![\w=]) | \[E[\d\ ] | \bE0000\  | \d\ E\ )
+       | (?P<info> (?<![_=])INFO(?![\w=]) | \[I[\d\ ] | \bI0000\  | \d\ I\ )
+       | (?P<soft> (?<![_=])(?:WARNING|WARN|DEBUG)(?![\w=]) | \[W[\d\ ] | \bW0000\  | \d\ [WD][ ]
+                 | [Ww]arning: | Receive(?:d\ request|:) | server_args= | Namespace\( )""",
     re.VERBOSE,
 )
 # Where a new line must have begun, in a log whose line breaks are lost.
@@ -40,7 +45,6 @@ _SECRET = re.compile(
                    (?:["']?[=:]\ ?["'\[]{0,2}) | --[\w-]*(?:key|token)\ ) [^\s"',&\]]+""",
     re.VERBOSE | re.IGNORECASE,
 )
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 
 
 class Line(NamedTuple):
@@ -78,7 +82,6 @@ class Line(NamedTuple):
         return text if len(text) <= _EXCERPT else text[: _EXCERPT - 3] + "..."
 
 
-# A long log repeats its lines with other numbers, so most verdicts come from these caches.
 @lru_cache(maxsize=256)
 def _is_source(before: bytes) -> bool:
     return bool(_SOURCE.search(before))
@@ -89,6 +92,6 @@ def _is_mild(line: bytes, run_on: bool) -> bool:
     levels = list(_LEVEL.finditer(line))
     if not levels or levels[-1]["loud"]:
         return False
-    if not run_on:
+    if not run_on and len(levels) <= 2:  # a supervisor may add its level to the engine's
         return True
     return bool(levels[-1]["soft"]) and not _LOST_BREAK.search(line, levels[-1].end())

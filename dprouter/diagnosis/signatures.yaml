@@ -71,7 +71,6 @@ causes:
       - ErrorOutOfDeviceMemory
       - Out of memory while warming up
       - Out of memory. Try to lower your batch size
-      - Failed to load model - not enough GPU memory
 
   gpu-memory-taken:
     message: Another process holds GPU memory that the engine needs.
@@ -81,7 +80,7 @@ causes:
     on_gpu: true
     says:
       - Free memory on device * is less than desired
-      - The memory capacity is unbalanced
+      - "Error: The memory capacity is unbalanced"  # without "Error", a warning
       - Error in memory profiling. Initial free memory
       - is/are busy or unavailable
       - devices are busy or unavailable
@@ -121,7 +120,6 @@ causes:
       - "Reason: OOMKilled"
       - '"OOMKilled": true'
       - "slurmstepd: error: Detected * oom"
-      - killed by the OOM killer.
       - due to the node running low on memory
       - "DefaultCPUAllocator: can't allocate memory"
       - "DefaultCPUAllocator: not enough memory"
@@ -132,8 +130,6 @@ causes:
       - Available memory on node * is less than
       - failed to allocate CPU buffer
       - unable to allocate CPU buffer
-      - unable to allocate CUDA_Host buffer
-      - failed to allocate CUDA_Host buffer
     suggests:
       - an instance of 'std::bad_alloc'
       - "MemoryError: std::bad_alloc"
@@ -168,7 +164,6 @@ causes:
       - "NVMLError_LibraryNotFound:"
       - "NVMLError_FunctionNotFound:"
       - "NVMLError_NoPermission:"
-      - "NVMLError_NotSupported:"
       - NCCL WARN nvmlInit_v2() failed
       - couldn't communicate with the NVIDIA driver
     suggests:
@@ -203,6 +198,7 @@ causes:
     reaction: restart  # it may be up a moment later, during a boot
     says:
       - system not yet initialized
+      - "Error 802: system not yet initialized"
       - CUDA_ERROR_SYSTEM_NOT_READY
       - cudaErrorSystemNotReady
       - Failed to start NVIDIA fabric manager
@@ -271,7 +267,7 @@ causes:
       - not divisible by tp
       - is not divisible by MoE TP
       - tp_size must be divisible by
-      - tp_size * must be divisible by
+      - "Error: tp_size * must be divisible by"
       - This happens when tensor_parallel_size splits the layer
       - is not divisible by weight quantization block
       - This can be caused by too large tensor parallel size
@@ -367,7 +363,6 @@ causes:
       - "ggml_cuda_init: failed to initialize"
       - no usable GPU found
       - not compiled with GPU offload support
-      - Automatically detected platform cpu
 
   model-access:
     message: The hub refused access to the model, which is gated or private.
@@ -392,8 +387,8 @@ causes:
   model-not-found:
     message: The model's files are missing or incomplete.
     fix: >-
-      Check the spelling of `model`, and that a path exists where the engine runs. A private model
-      needs HF_TOKEN. Download a damaged file again.
+      Check the spelling of `model`, and that a path exists where the engine runs. A hub model
+      needs the network, and a private one HF_TOKEN. Download a damaged file again.
     reaction: give-up
     at_start: true
     says:
@@ -413,7 +408,7 @@ causes:
       - couldn't find them in the cached files
       - Cannot find any model weights with
       - No model weights found in
-      - "NotExistError: * model"
+      - "modelscope.hub.errors.NotExistError:"
       - failed to open GGUF file
       - model is corrupted or incomplete
       - Error while deserializing header
@@ -465,23 +460,23 @@ causes:
     reaction: give-up
     at_start: true
     says:
-      - No module named 'vllm'
-      - No module named 'sglang'
-      - No module named 'lmdeploy'
-      - No module named 'transformers'
-      - No module named 'torch'
+      - "ModuleNotFoundError: No module named 'vllm'"
+      - "ModuleNotFoundError: No module named 'sglang'"
+      - "ModuleNotFoundError: No module named 'lmdeploy'"
+      - "ModuleNotFoundError: No module named 'transformers'"
+      - "ModuleNotFoundError: No module named 'torch'"
       - "vllm: command not found"
       - "sglang: command not found"
       - "lmdeploy: command not found"
       - "transformers: command not found"
       - "llama-server: command not found"
-      - "sh: * vllm: not found"
+      - "sh: 1: vllm: not found"
       - "llama-server: not found"
       - executable file not found in $PATH
       - Missing dependencies for serving
       - Missing dependencies for the serving CLI
     suggests:
-      - No module named 'vllm._C'
+      - "ModuleNotFoundError: No module named 'vllm._C'"
       - error while loading shared libraries
 
   bad-argument:
@@ -499,7 +494,8 @@ causes:
       - "error: unknown argument"
       - "error: invalid parameter for argument"
       - error while handling argument
-      - No such option*--
+      - "Error: No such option"
+      - "No such option: --"
       - "Error: Invalid value for '-"
       - Got unexpected extra argument
       - is greater than the derived max_model_len
@@ -570,8 +566,9 @@ harmless:
   - Address already in use * trying port
   - Address already in use, retrying
   - CUDA out of memory, retrying
-  - "cudaMalloc failed: out of memory * retrying without pipeline parallelism"
-  - failed to allocate CUDA*retrying without pipeline parallelism
+  - "cudaMalloc failed: out of memory * failed to allocate * retrying without pipeline parallelism"
+  - Ignore import error when loading * undefined symbol
+  - "Error retrieving safetensors: Repo id must"
   - If you encounter * CUDA out of memory
   - to avoid CUDA out of memory
   - may cause CUDA out of memory
