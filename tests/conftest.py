@@ -6,7 +6,7 @@ import httpx
 import pytest
 from hypothesis import settings
 
-from tests.support.gateway import STANDIN, Gateway, Standin, free_port, http, until
+from tests.support.gateway import STANDIN, Gateway, Standin, free_port, http, standin_program, until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -36,6 +36,13 @@ def launch(tmp_path):
 def serve(launch):
     """Like `launch`, but wait until every replica is ready."""
     return lambda *models, **keys: launch(*models, **keys).ready()
+
+
+@pytest.fixture
+def vllm(tmp_path):
+    """An entry that is launched by vLLM's own profile."""
+    program = standin_program(tmp_path / "bin/vllm")
+    return {"model": "org/model", "hub": "none", "name": "m", "executable": program}
 
 
 @pytest.fixture

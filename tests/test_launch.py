@@ -9,13 +9,6 @@ from tests.support.gateway import DPROUTER, standin, standin_program
 from tests.support.nvml import FakeNvml
 
 
-@pytest.fixture
-def vllm(tmp_path):
-    """An entry that is launched by vLLM's own profile."""
-    program = standin_program(tmp_path / "bin/vllm")
-    return {"model": "org/model", "hub": "none", "name": "m", "executable": program}
-
-
 def value_of(flag, engine):
     argv = engine["argv"]
     return argv[argv.index(flag) + 1]

@@ -24,9 +24,10 @@ def is_loopback(host: str) -> bool:
 def _one_of(literal: object) -> BeforeValidator:
     def choose(value: object) -> str:
         word, choices = keyword(text(value)), get_args(literal)
-        if word not in choices:
-            raise ValueError(f"unknown value {quoted(value)}; {suggestion(word, choices)}")
-        return word
+        for choice in choices:
+            if keyword(choice) == word:
+                return str(choice)
+        raise ValueError(f"unknown value {quoted(value)}; {suggestion(word, choices)}")
 
     return BeforeValidator(choose)
 

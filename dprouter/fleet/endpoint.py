@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import re
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from dprouter.fleet.inquest import Inquest
 from dprouter.fleet.profile import Wire
 
 
@@ -30,11 +30,7 @@ class Endpoint:
         self.wire = wire
         self.name = name  # what clients call the model
         self.model = model  # what the engine calls it
-        self.fault_reported = asyncio.Event()
-
-    def report_fault(self) -> None:
-        """Ask for a health check now. Only the fleet decides what becomes of the replica."""
-        self.fault_reported.set()
+        self.inquest = Inquest()
 
     def rename(self, reply: bytes) -> bytes:
         """Put the clients' name for the model in a reply, where the engine used another."""

@@ -3,34 +3,82 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 
+from dprouter.config import Config
+from dprouter.diagnosis.catalog import Reaction, finding_for, xid_reaction
 from dprouter.fleet.endpoint import Endpoint
-from dprouter.fleet.engines import Site
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.replica import Replica
+from dprouter.fleet.site import Site
 from dprouter.fleet.states import State
+from dprouter.gpus.events import Xid
 from dprouter.routing.pool import Pool
+
+log = logging.getLogger("dprouter")
 
 
 class Fleet:
     def __init__(self, site: Site) -> None:
-        self._site = site
-        self._changed = asyncio.Event()
+        self.site = site
         self.pools: dict[str, Pool[Endpoint]] = {}
         self.replicas: dict[str, Replica] = {}
+        self._changed = asyncio.Event()
+        self._orders: dict[str, asyncio.Task[None]] = {}
 
-    async def reconcile(self, plan: Sequence[ReplicaSpec]) -> None:
-        wanted = {spec.id: spec for spec in plan}
-        surplus = [r for id, r in self.replicas.items() if wanted.get(id) != r.spec]
-        await asyncio.gather(*(replica.stop() for replica in surplus))
-        for replica in surplus:
-            del self.replicas[replica.spec.id]
+    def reconcile(self, config: Config, plan: Sequence[ReplicaSpec]) -> None:
+        self.site.timeouts = config.timeouts
+        self.site.preflight.waive = config.waive
+        self.site.preflight.expect(plan)
+        self.site.cards.named = {g.uuid for s in plan if not s.slot.floating for g in s.slot.gpus}
         for spec in plan:
-            if spec.id not in self.replicas:
-                pool = self.pools.setdefault(spec.entry.name, Pool(spec.entry.policy))
-                self.replicas[spec.id] = Replica(spec, pool, self._site, self._changed.set)
-                self.replicas[spec.id].start()
+            pool = self.pools.setdefault(spec.entry.name, Pool(spec.entry.policy))
+            self.replicas[spec.id] = Replica(spec, pool, self.site, self._changed.set)
+            self.replicas[spec.id].start()
+
+    async def stop(self) -> None:
+        for order in self._orders.values():
+            order.cancel()
+        await asyncio.gather(*(replica.stop() for replica in self.replicas.values()))
+
+    def order(self, replica: Replica, *, restart: bool) -> None:
+        """Drain a replica, and perhaps start it again. Orders are carried out in turn."""
+        earlier = self._orders.get(replica.spec.id)
+
+        async def carry_out() -> None:
+            if earlier:
+                await earlier
+            await replica.drain()
+            if restart:
+                self.site.cards.restore(replica.last_gpus)
+                self.site.preflight.expect([])
+                replica.restarts["requested"] += 1
+                replica.start()
+
+        log.info("%s: %s, as asked", replica.spec.id, "restarting" if restart else "draining")
+        replica.stop_admitting()
+        self._orders[replica.spec.id] = asyncio.create_task(carry_out())
+
+    def on_xid(self, event: Xid) -> None:
+        reaction = xid_reaction(event.xid)
+        hit = [g for g in self.site.cards.inventory.gpus if event.uuid in (g.uuid, g.mig_parent)]
+        if reaction is None or not hit:
+            return
+        fatal = reaction is Reaction.RETIRE_GPU
+        failure = finding_for(
+            "gpu-hardware" if fatal else "engine-crash",
+            f"The driver reported Xid {event.xid} on GPU {hit[0].index}.",
+            f"Xid {event.xid} on {event.uuid}",
+        )
+        if fatal:
+            log.error("GPU %d is out of service after Xid %d", hit[0].index, event.xid)
+            self.site.cards.retire(hit, failure)
+        for replica in self.replicas.values():
+            # One MIG instance's fault is no reason to restart its neighbours.
+            uuids = {g.uuid for g in replica.gpus} | {g.mig_parent for g in replica.gpus if fatal}
+            if event.uuid in uuids:
+                replica.interrupt(failure)
 
     def replicas_of(self, name: str) -> list[Replica]:
         return [r for r in self.replicas.values() if r.spec.entry.name == name]
@@ -45,7 +93,10 @@ class Fleet:
 
     @property
     def is_hopeless(self) -> bool:
-        return all(r.state is State.FAILED for r in self.replicas.values())
+        """Whether nothing can ever start. A card that broke in service may yet be reset."""
+        replicas = self.replicas.values()
+        awaits_reset = self.site.cards.retired and any(r.has_served for r in replicas)
+        return all(r.state is State.FAILED for r in replicas) and not awaits_reset
 
     def why_unavailable(self, name: str) -> str:
         def describe(replica: Replica) -> str:

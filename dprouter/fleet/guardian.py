@@ -27,7 +27,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE = 10.0
 _STOP_COMMAND_TIMEOUT = 30.0
-_REPORT_INTERVAL = 0.25
+_REPORT_INTERVAL = 0.1
 _MAX_REPORT = 512 * 1024
 _LOG_BACKUPS = 2
 
@@ -62,14 +62,21 @@ class Output(threading.Thread):
     def __init__(self, source: int, path: str, max_size: int) -> None:
         super().__init__(daemon=True)
         self._source, self._path, self._max_size = source, path, max_size
-        self._unreported = bytearray()
 
     def run(self) -> None:
-        while data := os.read(self._source, 65536):
-            self._unreported += data
-            del self._unreported[:-_MAX_REPORT]
-            with contextlib.suppress(OSError):  # a full disk must not stop the engine
-                self._append(data)
+        unreported, next_report, is_open = bytearray(), 0.0, True
+        while is_open:
+            patience = max(next_report - time.monotonic(), 0) if unreported else None
+            if select.select([self._source], [], [], patience)[0]:
+                data = os.read(self._source, 65536)
+                is_open = bool(data)
+                unreported += data
+                del unreported[:-_MAX_REPORT]
+                with contextlib.suppress(OSError):  # a full disk must not stop the engine
+                    self._append(data)
+            if unreported and (time.monotonic() >= next_report or not is_open):
+                _report(output=unreported.decode(errors="replace"))
+                unreported, next_report = bytearray(), time.monotonic() + _REPORT_INTERVAL
 
     def _append(self, data: bytes) -> None:
         with open(self._path, "ab") as log:
@@ -81,11 +88,6 @@ class Output(threading.Thread):
                 with contextlib.suppress(FileNotFoundError):
                     os.replace(names[age], names[age + 1])
             open(self._path, "ab").close()
-
-    def report(self) -> None:
-        data, self._unreported = self._unreported, bytearray()
-        if data:
-            _report(output=data.decode(errors="replace"))
 
 
 class Guardian:
@@ -110,7 +112,6 @@ class Guardian:
         self._kill_descendants()
         os.close(self._sink)
         self._output.join(timeout=2)
-        self._output.report()
         _report(status=-signal.SIGKILL if self._status is None else self._status)
 
     def _spawn(self, command: list[str]) -> subprocess.Popen[bytes]:
@@ -135,7 +136,7 @@ class Guardian:
         """Return when the engine has exited, or must be killed."""
         deadline = float("inf")
         while self._status is None and time.monotonic() < deadline:
-            readable, _, _ = select.select([0, self._signals], [], [], _REPORT_INTERVAL)
+            readable, _, _ = select.select([0, self._signals], [], [], 1)
             if 0 in readable:
                 if not os.read(0, 4096):
                     return
@@ -146,7 +147,6 @@ class Guardian:
                 # A service manager signals every process at once. The gateway says when to stop.
                 os.read(self._signals, 4096)
             self._reap()
-            self._output.report()
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

@@ -12,6 +12,8 @@ from pathlib import Path
 from dprouter.fleet.plan import ReplicaSpec, find_program
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_SECRET_NAME = r"(?i:[\w-]*(?:keys?|token|secret|password))"
+_SECRET_PAIR = re.compile(rf"^({_SECRET_NAME}=).+")
 _LOOPBACK = "127.0.0.1,localhost,::1"
 # Inherited, these would make every replica try to join one distributed job.
 _RENDEZVOUS = ("MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
@@ -36,7 +38,7 @@ def make_launch(spec: ReplicaSpec, *, model: str, port: int, cache_dir: Path) ->
         "group_size": len(slot.gpus) or None,
         "threads": None if slot.gpus else len(slot.cpus),
         "max_model_len": entry.max_model_len,
-        "memory_fraction": None,
+        "memory_fraction": entry.gpu_memory_fraction,
         "seed": random.getrandbits(31),
         "cache_dir": cache_dir,
     }
@@ -71,6 +73,15 @@ def make_launch(spec: ReplicaSpec, *, model: str, port: int, cache_dir: Path) ->
         cpus=slot.cpus if slot.gpus else (),
         served_model=entry.name if entry.command or profile.wire.takes_name else model,
     )
+
+
+def redacted(command: Sequence[str]) -> list[str]:
+    """A command that is safe to print."""
+    shown = [_SECRET_PAIR.sub(r"\1***", word) for word in command]
+    for at, word in enumerate(command[:-1]):
+        if word.startswith("-") and re.fullmatch(_SECRET_NAME, word):
+            shown[at + 1] = "***"
+    return shown
 
 
 def _all_set(words: Sequence[str], values: Mapping[str, object]) -> bool:

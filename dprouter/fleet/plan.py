@@ -7,13 +7,16 @@ import re
 import shutil
 import sys
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import msgspec
 
 from dprouter.config import Config, ModelEntry
 from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet.profile import Profile, load_profile, shipped_profiles
-from dprouter.gpus.inventory import Inventory
+from dprouter.gpus.inventory import Gpu, Inventory
 from dprouter.gpus.placement import Ask, PlacementError, Slot, place
 
 
@@ -31,6 +34,11 @@ class ReplicaSpec:
         return entry.command[0] if entry.command else entry.executable or self.profile.program
 
     @property
+    def group_size(self) -> int:
+        """How many GPUs it runs on, or will once some are free."""
+        return self.entry.gpus_per_replica if self.slot.waiting else len(self.slot.gpus)
+
+    @property
     def where(self) -> str:
         if self.url:
             return self.url
@@ -39,14 +47,22 @@ class ReplicaSpec:
         return "the next free GPU" if self.slot.floating else f"CPU x{len(self.slot.cpus)}"
 
 
-def make_plan(config: Config, inventory: Inventory) -> list[ReplicaSpec]:
-    launched = [number for number, entry in enumerate(config.models) if not entry.urls]
+def make_plan(
+    config: Config, inventory: Inventory, unavailable: Collection[str] = ()
+) -> tuple[list[ReplicaSpec], list[Finding]]:
+    """Return the replicas, and warnings about them."""
+    remarks = []
     try:
-        placed = place(inventory, [ask_of(config.models[number]) for number in launched])
-    except PlacementError as error:
-        where = config.mistake(("models", launched[error.ask], error.key), error.message)
-        raise Problem(Finding(error.cause, str(where), error.fix)) from None
-    slots = dict(zip(launched, placed, strict=True))
+        slots = _place(config, inventory, unavailable)
+    except Problem as problem:
+        if problem.finding.cause not in config.waive:
+            raise
+        remarks.append(msgspec.structs.replace(problem.finding, severity="warning"))
+        slots = _place(config, _as_configured(config, inventory), unavailable)
+    if inventory.cpu_only and any(config.models[number].gpus == "free" for number in slots):
+        message = "This machine has no NVIDIA GPU or driver, so the engines run on the CPU."
+        fix = "Say `gpus: none` if that is meant. A container needs `docker run --gpus all`."
+        remarks.append(Finding("cpu-fallback", message, fix, severity="warning"))
 
     counts: Counter[str] = Counter()
 
@@ -59,9 +75,41 @@ def make_plan(config: Config, inventory: Inventory) -> list[ReplicaSpec]:
     for number, entry in enumerate(config.models):
         own_slots = slots.get(number, [])
         profile = _profile_for(entry, on_gpu=any(s.gpus or s.floating for s in own_slots))
+        if entry.gpu_memory_fraction and not (entry.command or profile.uses("memory_fraction")):
+            message = f"{profile.name} can't be held to a share of a card's total memory"
+            raise config.mistake(("models", number, "gpu_memory_fraction"), message)
         plan += [ReplicaSpec(next_id(entry), entry, profile, slot) for slot in own_slots]
         plan += [ReplicaSpec(next_id(entry), entry, profile, url=url) for url in entry.urls]
-    return plan
+    if waiting := [spec.id for spec in plan if spec.slot.waiting]:
+        message = f"No GPU is free for {', '.join(waiting)}, which will wait for one."
+        fix = "Free a card (see `nvidia-smi`), or ask for fewer `replicas`."
+        remarks.append(Finding("gpu-memory-taken", message, fix, _in_use(inventory), "warning"))
+    return plan, remarks
+
+
+def _place(
+    config: Config, inventory: Inventory, unavailable: Collection[str]
+) -> dict[int, list[Slot]]:
+    launched = [number for number, entry in enumerate(config.models) if not entry.urls]
+    try:
+        placed = place(inventory, [ask_of(config.models[n]) for n in launched], unavailable)
+    except PlacementError as error:
+        where = config.mistake(("models", launched[error.ask], error.key), error.message)
+        raise Problem(Finding(error.cause, str(where), error.fix)) from None
+    return dict(zip(launched, placed, strict=True))
+
+
+def _as_configured(config: Config, inventory: Inventory) -> Inventory:
+    """Take the config's word that the GPUs it numbers exist."""
+    numbered = {n for e in config.models if isinstance(e.gpus, tuple) for n in e.gpus}
+    unseen = {n for n in numbered if isinstance(n, int)} - {gpu.index for gpu in inventory.gpus}
+    presumed = (Gpu(index, f"unverified-{index}") for index in sorted(unseen))
+    return Inventory(gpus=(*inventory.gpus, *presumed), cpus=inventory.cpus)
+
+
+def _in_use(inventory: Inventory) -> str:
+    held = ((gpu, holder) for gpu in inventory.gpus for holder in gpu.holders or ())
+    return ", ".join(f"pid {holder.pid} holds {gpu.label}" for gpu, holder in held)
 
 
 def ask_of(entry: ModelEntry) -> Ask:
@@ -70,6 +118,7 @@ def ask_of(entry: ModelEntry) -> Ask:
         groups=entry.gpu_groups,
         gpus_per_replica=entry.gpus_per_replica,
         replicas=entry.replicas,
+        memory_fraction=entry.gpu_memory_fraction,
     )
 
 

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from dprouter.fleet import guardian, strays
 from dprouter.fleet.launch import Launch
@@ -55,6 +56,12 @@ class EngineProcess:
         self.transcript = Transcript()
         # The exit status, negative for a signal. It comes once the whole tree is gone.
         self.exit = asyncio.create_task(self._listen())
+
+    def tree(self) -> list[psutil.Process]:
+        try:
+            return psutil.Process(self._guardian.pid).children(recursive=True)
+        except psutil.Error:
+            return []
 
     def terminate(self) -> None:
         """Ask the engine to exit. Its guardian kills it if it takes too long."""

@@ -5,18 +5,21 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 
 import msgspec
 
+from dprouter.diagnosis.catalog import Reaction, finding_for, reaction_to
 from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet.endpoint import Endpoint
-from dprouter.fleet.engines import Engine, Site, open_engine
-from dprouter.fleet.health import watch_health
+from dprouter.fleet.health import Engine, HealthWatch
 from dprouter.fleet.plan import ReplicaSpec
-from dprouter.fleet.probes import Probes
 from dprouter.fleet.racing import race
+from dprouter.fleet.runs import ready_engine
+from dprouter.fleet.site import Site
 from dprouter.fleet.states import TRANSITIONS, Event, State
+from dprouter.gpus.inventory import Gpu
 from dprouter.routing.ledger import Backend
 from dprouter.routing.pool import Pool
 
@@ -27,6 +30,7 @@ _FIRST_BACKOFF = 0.5
 # An engine that ran this long, or answered this many, was not in a crash loop.
 _STABLE_SECONDS = 60.0
 _STABLE_ANSWERS = 10
+_EXPLAIN_AGAIN_AFTER = 300.0
 
 
 class Replica:
@@ -35,40 +39,52 @@ class Replica:
     ) -> None:
         self.spec = spec
         self.state = State.STOPPED
+        self.engine: Engine | None = None
         self.backend: Backend[Endpoint] | None = None
-        self.restarts = 0
+        self.restarts: Counter[str] = Counter()  # by cause
         self.last_failure: Finding | None = None
+        self.last_gpus = spec.slot.gpus
+        self.has_served = False
         self._pool = pool
         self._site = site
         self._on_change = on_change
-        self._engine: Engine | None = None
         self._life: asyncio.Task[None] | None = None
+        self._interruptions: asyncio.Queue[Finding] = asyncio.Queue()
         self._stopping = False
         self._crashes = 0
 
     @property
-    def pid(self) -> int | None:
-        return self._engine.pid if self._engine else None
-
-    @property
-    def probes(self) -> Probes | None:
-        return self._engine.probes if self._engine else None
+    def gpus(self) -> tuple[Gpu, ...]:
+        return () if self.spec.slot.floating and not self.engine else self.last_gpus
 
     def start(self) -> None:
         self._crashes, self._stopping = 0, False
         self._tell(Event.START)
         self._life = asyncio.create_task(self._live())
 
-    def drain(self) -> None:
+    def interrupt(self, failure: Finding) -> None:
+        """End the running engine, for a reason that it can't see itself."""
+        if self.engine:
+            self._interruptions.put_nowait(failure)
+
+    def stop_admitting(self) -> None:
         if Event.DRAIN in TRANSITIONS[self.state]:
             self._tell(Event.DRAIN)
+
+    async def drain(self) -> None:
+        """Let its requests finish, up to the deadline, then stop."""
+        self.stop_admitting()
+        deadline = time.monotonic() + self._site.timeouts.drain
+        while self.backend and self.backend.leases and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        await self.stop()
 
     async def stop(self) -> None:
         """Ask the engine to exit, and wait. Cancelling this kills it at once."""
         self._stopping = True
         try:
-            if self._engine:
-                await self._engine.stop()
+            if self.engine:
+                await self.engine.stop()
         finally:
             if self._life:
                 self._life.cancel()
@@ -76,56 +92,97 @@ class Replica:
             self._tell(Event.STOP)
 
     async def _live(self) -> None:
-        while True:
-            failure = await self._run_engine()
-            if self._stopping:
-                return
-            self._crashes += 1
-            gives_up = self._crashes >= MAX_CRASHES and not self.spec.url
-            self._record(failure)
-            self._tell(Event.GAVE_UP if gives_up else Event.CRASHED)
-            if self.state is not State.BACKOFF:
-                return
-            await asyncio.sleep(_FIRST_BACKOFF * 2 ** min(self._crashes - 1, MAX_CRASHES))
-            self.restarts += 1
-            self._tell(Event.START)
-
-    async def _run_engine(self) -> Finding:
-        """Run one engine from its launch to its end, and return what ended it."""
         try:
-            async with open_engine(self.spec, self._site) as engine:
-                self._engine, began = engine, time.monotonic()
-                self._tell(Event.LAUNCHED)
-                await engine.start()
-                log.info("%s: ready after %.1f s", self.spec.id, time.monotonic() - began)
-                await self._serve(engine)
-        except Problem as problem:
-            return problem.finding
-        except OSError as error:
-            return Finding("unknown", f"The engine could not be run: {error}", "")
+            while True:
+                failure, was_serving = await self._run_engine()
+                if self._stopping:
+                    return
+                self._crashes += 1
+                self._record(failure)
+                self._tell(
+                    Event.CRASHED if self._may_retry(failure, was_serving) else Event.GAVE_UP
+                )
+                if self.state is not State.BACKOFF:
+                    return
+                await asyncio.sleep(_FIRST_BACKOFF * 2 ** min(self._crashes - 1, MAX_CRASHES))
+                self.restarts[failure.cause] += 1
+                self._tell(Event.START)
         finally:
-            self._engine = None
-        raise AssertionError("an engine's watchers end only by raising")
+            self._site.cards.release(self.spec.id)
 
-    async def _serve(self, engine: Engine) -> None:
-        backend = self.backend = Backend(self.spec.id, self.restarts, engine.probes.endpoint)
-        self._pool.backends.append(backend)
-        self._tell(Event.ANSWERED)
-        since = time.monotonic()
+    def _may_retry(self, failure: Finding, was_serving: bool) -> bool:
+        if self.spec.url:
+            return True
+        reaction = reaction_to(failure.cause)
+        if reaction is Reaction.RETIRE_GPU:
+            self._site.cards.retire(self.last_gpus, failure)
+            return self.spec.slot.floating
+        # What ends a serving engine may have been one request; what ends a start will end the next.
+        is_config_fault = reaction is Reaction.GIVE_UP or failure.cause == "gpu-out-of-memory"
+        return self._crashes < MAX_CRASHES and (was_serving or not is_config_fault)
+
+    async def _run_engine(self) -> tuple[Finding, bool]:
+        """Run one engine to its end. Return what ended it, and whether it had become ready."""
+        self._interruptions = asyncio.Queue()
+        began = time.monotonic()
         try:
-            await race(engine.watch(), watch_health(engine.probes, backend, self._tell))
+            async with ready_engine(
+                self.spec,
+                self._site,
+                is_restart=self.has_served or self._crashes > 0,
+                on_launch=self._on_launch,
+                on_obstacle=self._record,
+            ) as engine:
+                log.info("%s: ready after %.1f s", self.spec.id, time.monotonic() - began)
+                return await self._serve(engine), True
+        except Problem as problem:
+            return problem.finding, False
+        except Exception as error:  # a replica must never be left without a supervisor
+            if not isinstance(error, OSError):
+                log.exception("%s: a bug in dprouter", self.spec.id)
+            return finding_for("unknown", "The engine could not be run.", repr(error)), False
+        finally:
+            self.engine = None
+
+    def _on_launch(self, engine: Engine) -> None:
+        self.engine, self.last_gpus = engine, engine.spec.slot.gpus
+        self._tell(Event.LAUNCHED)
+
+    async def _serve(self, engine: Engine) -> Finding:
+        endpoint = engine.probes.endpoint
+        backend = self.backend = Backend(self.spec.id, self.restarts.total(), endpoint)
+        self._pool.backends.append(backend)
+        self.has_served, since = True, time.monotonic()
+        self._tell(Event.ANSWERED)
+        failure = finding_for("killed", "The engine was stopped.")
+        try:
+            health = HealthWatch(engine, backend, self._tell)
+            await race(self._raise_interruption(), engine.watch(), health.run())
+        except Problem as problem:
+            failure = failure if self._stopping else problem.finding
         finally:
             self._tell(Event.MISSED_CHECK)
             self._pool.backends.remove(backend)
             self.backend = None
-            if time.monotonic() - since > _STABLE_SECONDS or backend.answered >= _STABLE_ANSWERS:
-                self._crashes = 0
+            failure = endpoint.inquest.close(failure)
+        if time.monotonic() - since > _STABLE_SECONDS or backend.answered >= _STABLE_ANSWERS:
+            self._crashes = 0
+        return failure
+
+    async def _raise_interruption(self) -> None:
+        raise Problem(await self._interruptions.get())
 
     def _record(self, failure: Finding) -> None:
-        if not self.spec.url:
-            failure = msgspec.structs.replace(failure, log=str(self._site.log_of(self.spec.id)))
+        if (path := self._site.log_of(self.spec.id)).exists():
+            failure = msgspec.structs.replace(failure, log=str(path))
         self.last_failure = failure
-        log.error("%s: %s", self.spec.id, failure)
+        # Eight replicas with one fault, or one in a crash loop, get one explanation.
+        key, now = (failure.cause, failure.message), time.monotonic()
+        if now - self._site.explained.get(key, -_EXPLAIN_AGAIN_AFTER) < _EXPLAIN_AGAIN_AFTER:
+            log.error("%s: %s, as above", self.spec.id, failure.cause)
+        else:
+            self._site.explained[key] = now
+            log.error("%s: %s", self.spec.id, failure)
 
     def _tell(self, event: Event) -> None:
         before, self.state = self.state, TRANSITIONS[self.state][event]
@@ -134,5 +191,5 @@ class Replica:
         if self.backend:
             self.backend.ready = self.state is State.READY
         if self.state is State.FAILED:
-            log.error("%s: failed, and will not be restarted", self.spec.id)
+            log.error("%s: failed, and is not restarted", self.spec.id)
         self._on_change()

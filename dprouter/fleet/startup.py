@@ -10,7 +10,9 @@ import time
 
 import psutil
 
+from dprouter.diagnosis.catalog import finding_for
 from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.probes import Health, Probes
 from dprouter.fleet.process import EngineProcess
 
@@ -29,7 +31,9 @@ async def until_warm(probes: Probes) -> None:
         pause = min(pause * 1.2, 1.0)
 
 
-async def watch_progress(id: str, process: EngineProcess, probes: Probes, patience: float) -> None:
+async def watch_progress(
+    spec: ReplicaSpec, process: EngineProcess, probes: Probes, patience: float
+) -> None:
     """Tell how the start is going, and raise once it has stood still for `patience` seconds."""
     began = looked = announced = progressed = time.monotonic()
     last_line, loaded = "", 0
@@ -39,27 +43,30 @@ async def watch_progress(id: str, process: EngineProcess, probes: Probes, patien
         looked = time.monotonic()
         if news := [line for line in lines if line.strip() and not _CHATTER.search(line)]:
             last_line, progressed = news[-1].strip(), looked
-        if (now_loaded := _bytes_loaded(process.pid)) > loaded + _BYTES_OF_PROGRESS:
+        if (now_loaded := _bytes_loaded(process)) > loaded + _BYTES_OF_PROGRESS:
             loaded, progressed = now_loaded, looked
         if looked - announced >= _ANNOUNCE_EVERY:
             announced = looked
-            log.info("%s: starting for %.0f s: %.120s", id, looked - began, last_line or "silent")
+            said = last_line or "no output yet"
+            log.info("%s: starting for %.0f s: %.120s", spec.id, looked - began, said)
+    if spec.group_size > 1 and "using nccl==" in last_line:
+        message = "The group went silent as NCCL started, which is the peer-to-peer hang."
+        raise Problem(finding_for("nccl-peer-access", message, last_line))
     raise Problem(
         Finding(
             "hang",
-            f"The engine made no progress for {patience:g} s while starting; {probes.last_answer}.",
+            f"The engine made no progress for {patience:g} s while starting.",
             "If this start is slow and silent by nature, raise `timeouts.start`.",
-            evidence=last_line,
+            evidence=f"{probes.last_answer}; last line: {last_line[:200] or 'none'}",
         )
     )
 
 
-def _bytes_loaded(pid: int | None) -> int:
+def _bytes_loaded(process: EngineProcess) -> int:
     """Weights being read show here. CPU time would mislead: a hung NCCL spins."""
     total = 0
-    with contextlib.suppress(psutil.Error, OSError):
-        if pid is not None:
-            engine = psutil.Process(pid)
-            for member in (engine, *engine.children(recursive=True)):
-                total += member.memory_info().rss + member.io_counters().read_bytes
+    for member in process.tree():
+        with contextlib.suppress(psutil.Error, OSError, AttributeError):
+            total += member.memory_info().rss
+            total += member.io_counters().read_bytes  # some sandboxes have no such counter
     return total

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import os
 
-from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.config import ModelEntry
+from dprouter.diagnosis.catalog import finding_for
+from dprouter.diagnosis.finding import Problem
 from dprouter.fleet.hub import ModelUnavailable, fetch_model
 from dprouter.fleet.plan import ReplicaSpec
 
@@ -17,7 +19,7 @@ class Weights:
     async def locate(self, spec: ReplicaSpec) -> str:
         """Return what to hand the engine as its model."""
         entry = spec.entry
-        if not entry.model or entry.command or entry.is_local or entry.hub == "none":
+        if not entry.model or not is_on_a_hub(entry):
             return entry.model or entry.name
         revision = flag_value(entry.args, "--revision")
         order = (entry.model, entry.hub, spec.profile.weights)
@@ -29,12 +31,17 @@ class Weights:
             return await asyncio.shield(self._fetches[key])
         except ModelUnavailable as error:
             self._fetches.pop(key, None)
-            raise Problem(Finding(error.cause, error.message, "")) from None
+            raise Problem(finding_for(error.cause, error.message)) from None
 
     async def aclose(self) -> None:
         for fetch in self._fetches.values():
             fetch.cancel()
         await asyncio.gather(*self._fetches.values(), return_exceptions=True)
+
+
+def is_on_a_hub(entry: ModelEntry) -> bool:
+    """Whether we fetch the model. A `command` may run where our files can't be seen."""
+    return bool(entry.model) and not (entry.command or entry.is_local or entry.hub == "none")
 
 
 def flag_value(args: tuple[str, ...], flag: str) -> str | None:

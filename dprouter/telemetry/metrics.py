@@ -63,7 +63,7 @@ class _FleetCollector(Collector):
             "dprouter_requests_in_flight", "Requests open on the replica.", labels=_REPLICA
         )
         restarts = CounterMetricFamily(
-            "dprouter_replica_restarts_total", "Restarts of the replica.", labels=_REPLICA
+            "dprouter_replica_restarts_total", "Restarts, by cause.", labels=[*_REPLICA, "cause"]
         )
         for id, replica in self._fleet.replicas.items():
             labels, backend = [replica.spec.entry.name, id], replica.backend
@@ -71,5 +71,7 @@ class _FleetCollector(Collector):
                 state.add_metric([*labels, possible], replica.state is possible)
             tokens.add_metric(labels, backend.outstanding_tokens if backend else 0)
             requests.add_metric(labels, len(backend.leases) if backend else 0)
-            restarts.add_metric(labels, replica.restarts)
+            # The usual cause starts at zero, so that its first increase can be seen.
+            for cause, count in {"engine-crash": 0, **replica.restarts}.items():
+                restarts.add_metric([*labels, cause], count)
         yield from (state, tokens, requests, restarts)

@@ -22,10 +22,10 @@ def _describe(replica: Replica) -> dict[str, Any]:
     return {
         "id": replica.spec.id,
         "state": replica.state,
-        "pid": replica.pid,
-        "gpus": [gpu.index for gpu in replica.spec.slot.gpus],
+        "pid": replica.engine and replica.engine.pid,
+        "gpus": [gpu.index for gpu in replica.gpus],
         "outstanding_tokens": backend.outstanding_tokens if backend else 0,
         "requests": len(backend.leases) if backend else 0,
-        "restarts": replica.restarts,
+        "restarts": replica.restarts.total(),
         "last_failure": replica.last_failure,
     }

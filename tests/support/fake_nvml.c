@@ -9,13 +9,15 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, TOO_SMALL = 7, NO_DRIVER = 9, HANG = -1, SEGFAULT = -2 };
+enum { OK = 0, NOT_SUPPORTED = 3, TOO_SMALL = 7, NO_DRIVER = 9, TIMEOUT = 10 };
+enum { HANG = -1, SEGFAULT = -2 };
 
 typedef unsigned long handle;
 typedef unsigned long long u64;
 typedef struct { u64 total, free, used; } memory;
 typedef struct { char legacy[16]; unsigned ids[5]; char bus_id[32]; } pci;
 typedef struct { unsigned pid; u64 memory; unsigned instances[2]; } process;
+typedef struct { handle device; u64 kind, xid; } event;
 
 static char table[1 << 20];
 static char *answer;
@@ -123,4 +125,30 @@ int nvmlDeviceGetMaxMigDeviceCount(handle h, unsigned *out) {
 
 int nvmlDeviceGetMigDeviceHandleByIndex(handle h, unsigned i, handle *out) {
     return device("mig_handle", h - 1, i, out);
+}
+
+int nvmlEventSetCreate(handle *out) { *out = 1; return OK; }
+
+static int registered[1024];
+
+int nvmlDeviceRegisterEvents(handle h, u64 kinds, handle set) {
+    registered[h - 1] = (kinds & 8) != 0;
+    return OK;
+}
+
+/* Events are lines of "device xid" that nvml.py appends to a file beside the table. */
+int nvmlEventSetWait_v2(handle set, event *out, unsigned ms) {
+    static long seen;
+    char path[4096];
+    snprintf(path, sizeof path, "%s.xids", getenv("FAKE_NVML_TABLE"));
+    for (unsigned waited = 0; waited < ms; waited += 20, usleep(20000)) {
+        FILE *file = fopen(path, "r");
+        if (!file) continue;
+        fseek(file, seen, SEEK_SET);
+        int found = fscanf(file, "%lu %llu", &out->device, &out->xid) == 2;
+        if (found) seen = ftell(file);
+        fclose(file);
+        if (found && registered[out->device++]) return OK;
+    }
+    return TIMEOUT;
 }

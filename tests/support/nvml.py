@@ -93,6 +93,10 @@ class FakeNvml:
         draft.write_text("".join(self._lines()))
         draft.replace(self._folder / "table")
 
+    def raise_xid(self, index, xid):
+        with (self._folder / "table.xids").open("a") as events:
+            events.write(f"{index} {xid}\n")
+
     def _lines(self):
         machine = self._machine
         refuse = {"init": machine.init} | machine.refuse

@@ -51,7 +51,9 @@ def check_model_path(subject: Subject) -> Iterator[Finding]:
         inside = [*path.glob("snapshots/*/config.json"), *path.glob("*/config.json")]
         if inside and not has["config.json"]:
             fix = f"set model: {inside[0].parent}"
-        yield Finding("model-not-found", f"{path} holds no {' and no '.join(lacking)}", fix)
+        # Engines read more formats than we know, so only a model one level down makes it certain.
+        message = f"{path} holds no {' and no '.join(lacking)}"
+        yield Finding("model-not-found", message, fix, severity="error" if inside else "warning")
 
 
 @check

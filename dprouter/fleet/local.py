@@ -1,0 +1,141 @@
+"""An engine that we launch: the checks before it, its process, and why it ended."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from dprouter.diagnosis import checks
+from dprouter.diagnosis.catalog import finding_for
+from dprouter.diagnosis.explain import explain, fell_back_to_cpu
+from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.diagnosis.host import oom_kills
+from dprouter.diagnosis.pin import check_pin
+from dprouter.fleet.endpoint import Endpoint
+from dprouter.fleet.launch import make_launch
+from dprouter.fleet.plan import ReplicaSpec
+from dprouter.fleet.ports import port_block
+from dprouter.fleet.preflight import subject_of, waived
+from dprouter.fleet.probes import Probes
+from dprouter.fleet.process import EngineProcess, running
+from dprouter.fleet.racing import race
+from dprouter.fleet.site import Site
+from dprouter.fleet.startup import until_warm, watch_progress
+
+log = logging.getLogger("dprouter")
+
+_RELEVANT_SECONDS = 120.0  # of a serving engine's output, before its failure
+_OOM_SAMPLE_INTERVAL = 10.0
+_VAGUE = ("unknown", "engine-crash")
+# An engine can outlive these and pass its health checks, but it can't be trusted again.
+_SURVIVABLE = ("gpu-out-of-memory", "gpu-hardware")
+
+
+class LocalEngine:
+    def __init__(
+        self, spec: ReplicaSpec, site: Site, process: EngineProcess, endpoint: Endpoint
+    ) -> None:
+        self.spec = spec
+        self.probes = Probes(site.client, endpoint)
+        self._site = site
+        self._process = process
+        self._ready_at: float | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid
+
+    async def start(self) -> None:
+        progress = watch_progress(self.spec, self._process, self.probes, self._site.timeouts.start)
+        await race(self._raise_on_exit(), until_warm(self.probes), progress)
+        if self.spec.slot.gpus and (fallback := fell_back_to_cpu(self._process.transcript.since())):
+            self._site.preflight.enforce([fallback])
+        self._ready_at = time.monotonic()
+
+    async def watch(self) -> None:
+        await race(self._raise_on_exit(), self._verify_pin())
+
+    def examine(self) -> None:
+        """After a failed request, raise if the log shows something that needs a restart."""
+        finding = self._read_log()
+        if finding.cause in _SURVIVABLE:
+            raise Problem(finding)
+
+    def explain(self, symptom: Finding) -> Finding:
+        """Return the cause of a symptom, if the log names one."""
+        finding = self._read_log()
+        return symptom if finding.cause in _VAGUE else finding
+
+    async def stop(self) -> None:
+        self._process.terminate()
+        await asyncio.shield(self._process.exit)
+
+    async def _raise_on_exit(self) -> None:
+        while True:
+            kills_before = oom_kills()
+            await asyncio.wait([self._process.exit], timeout=_OOM_SAMPLE_INTERVAL)
+            if self._process.exit.done():
+                break
+        if error := self._process.launch_error:
+            raise Problem(finding_for("engine-missing", evidence=error))
+        status = self._process.exit.result()
+        finding = self._read_log(status, oom_killed=oom_kills() > kills_before)
+        if finding.cause == "unknown":
+            # vLLM exits 0 after its core has died, so no status is a good one.
+            cause = "engine-crash" if self._ready_at else "unknown"
+            finding = finding_for(
+                cause, f"The engine exited with status {status}.", finding.evidence
+            )
+        raise Problem(finding)
+
+    async def _verify_pin(self) -> None:
+        if self.spec.slot.gpus:
+            inventory = await self._site.cards.refresh()
+            pids = {member.pid for member in self._process.tree()}
+            for finding in check_pin(self.spec.slot.gpus, pids, inventory):
+                log.warning("%s: %s", self.spec.id, finding)
+        await asyncio.Future()
+
+    def _read_log(self, status: int | None = None, *, oom_killed: bool = False) -> Finding:
+        since = max(self._ready_at, time.monotonic() - _RELEVANT_SECONDS) if self._ready_at else 0
+        output = self._process.transcript.since(since).encode()
+        gpus = [gpu.uuid if gpu.mig_parent else gpu.index for gpu in self.spec.slot.gpus]
+        return explain([output], status=status, gpus=gpus, oom_killed=oom_killed)
+
+
+async def prepare(spec: ReplicaSpec, site: Site) -> str:
+    """Do all that needs no card, cheapest first, and return what to hand over as the model."""
+    enforce = site.preflight.enforce
+    enforce(checks.check_setup(subject_of(spec)))
+    enforce(await site.preflight.nccl(subject_of(spec)))
+    try:
+        return await site.weights.locate(spec)
+    except Problem as refusal:
+        enforce([refusal.finding])
+        return spec.entry.model or spec.entry.name
+
+
+async def check_room(
+    spec: ReplicaSpec, site: Site, model: str
+) -> tuple[ReplicaSpec, list[Finding]]:
+    """Return the spec with its cards as they are now, and the reasons not to start on them."""
+    slot, findings = await site.cards.inspect(spec, spec.slot)
+    spec = dataclasses.replace(spec, slot=slot)
+    subject = subject_of(spec, model)
+    findings += checks.check_model(subject) + checks.check_memory(subject)
+    return spec, waived(findings + site.preflight.shm(spec), site.preflight.waive)
+
+
+@contextlib.asynccontextmanager
+async def launched(spec: ReplicaSpec, site: Site, model: str) -> AsyncIterator[LocalEngine]:
+    with port_block() as port:
+        cache_dir = site.state_dir / "cache" / spec.id
+        launch = make_launch(spec, model=model, port=port, cache_dir=cache_dir)
+        url, name = f"http://127.0.0.1:{port}", spec.entry.name
+        endpoint = Endpoint(url, spec.profile.wire, name=name, model=launch.served_model)
+        async with running(launch, site.log_of(spec.id)) as process:
+            yield LocalEngine(spec, site, process, endpoint)

@@ -1,0 +1,49 @@
+"""An engine that something else runs: all we have is its URL."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+
+from dprouter.diagnosis.finding import Finding
+from dprouter.fleet.endpoint import Endpoint
+from dprouter.fleet.plan import ReplicaSpec
+from dprouter.fleet.probes import Health, Probes
+from dprouter.fleet.site import Site
+from dprouter.fleet.startup import until_warm
+
+log = logging.getLogger("dprouter")
+
+
+class RemoteEngine:
+    pid = None
+
+    def __init__(self, spec: ReplicaSpec, site: Site) -> None:
+        assert spec.url is not None
+        self.spec = spec
+        name = spec.entry.name
+        endpoint = Endpoint(spec.url, spec.profile.wire, name=name, model=name)
+        self.probes = Probes(site.client, endpoint)
+
+    async def start(self) -> None:
+        if await self.probes.health() is not Health.WELL:
+            log.warning("%s: waiting: %s", self.spec.id, self.probes.last_answer)
+            while await self.probes.health() is not Health.WELL:
+                await asyncio.sleep(1)
+        listed, entry = await self.probes.listed_models(), self.spec.entry
+        known_as = next((name for name in (entry.name, entry.model) if name in listed), None)
+        only_one = listed[0] if len(listed) == 1 else None
+        self.probes.endpoint.model = known_as or only_one or entry.model or entry.name
+        await until_warm(self.probes)
+
+    async def watch(self) -> None:
+        await asyncio.Future()
+
+    def examine(self) -> None:
+        """Its log is out of reach."""
+
+    def explain(self, symptom: Finding) -> Finding:
+        return symptom
+
+    async def stop(self) -> None:
+        """It isn't ours to stop."""
