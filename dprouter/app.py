@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import errno
 import json
 import logging
 import os
 import resource
+import secrets
 import shlex
 import signal
 import socket
@@ -17,19 +17,20 @@ from pathlib import Path
 import uvloop
 
 from dprouter.config import Config, is_loopback
-from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet import strays
-from dprouter.fleet.engines import Site
+from dprouter.fleet.cards import Cards, claimed_elsewhere, lost_cards
 from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.plan import ReplicaSpec, make_plan
 from dprouter.fleet.probes import make_client
 from dprouter.fleet.racing import race
+from dprouter.fleet.site import Site
 from dprouter.fleet.weights import Weights
 from dprouter.gateway.admin import AdminApi
 from dprouter.gateway.api import ModelApi
 from dprouter.gateway.relay import Relay
 from dprouter.gateway.server import listen, serving
-from dprouter.gpus.inventory import Inventory, read_inventory
+from dprouter.gpus.events import watch_gpus
+from dprouter.gpus.inventory import read_inventory
 from dprouter.instance import Instance, claim_state_dir, published
 from dprouter.telemetry.console import console_log
 from dprouter.telemetry.metrics import Metrics
@@ -59,21 +60,33 @@ class _StopSignals:
 async def _serve(config: Config, path: Path | None, state_dir: Path) -> int:
     signals = _StopSignals()
     inventory = await read_inventory()
-    plan = make_plan(config, inventory)
-    _print_plan(plan, inventory, state_dir)
+    plan, remarks = make_plan(config, inventory, claimed_elsewhere(inventory.gpus))
+    _print_plan(plan, state_dir)
+    for remark in remarks + lost_cards(inventory, plan):
+        log.warning("%s", remark)
+    if is_loopback(config.host) and _in_container():
+        log.warning(
+            "%s is loopback inside a container, where a published port can't reach it. "
+            "To use the gateway from outside, set `host: 0.0.0.0`.",
+            config.host,
+        )
 
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(_listen(config))
+        listener = stack.enter_context(listen(config))
         client = await stack.enter_async_context(make_client())
         weights = await stack.enter_async_context(contextlib.aclosing(Weights()))
-        fleet = Fleet(Site(state_dir, config.timeouts, client, weights))
+        fleet = Fleet(Site(state_dir, client, weights, Cards(inventory)))
         metrics = Metrics(fleet)
         relay = Relay(fleet, metrics)
-        await fleet.reconcile(plan)
-        api, admin = ModelApi(fleet, relay), AdminApi(fleet, relay, metrics)
+        fleet.reconcile(config, plan)
+        if inventory.gpus:
+            stack.callback(asyncio.create_task(watch_gpus(fleet.on_xid)).cancel)
+
+        url, token = _url_of(listener), secrets.token_urlsafe()
+        api, admin = ModelApi(fleet, relay), AdminApi(fleet, relay, metrics, token)
         await stack.enter_async_context(serving(listener, api, admin))
-        url = _url_of(listener)
-        stack.enter_context(published(Instance(url, os.getpid(), str(path or ""), str(state_dir))))
+        instance = Instance(url, os.getpid(), str(path or ""), str(state_dir), token)
+        stack.enter_context(published(instance))
         log.info("Listening on %s", url)
 
         await race(
@@ -85,38 +98,18 @@ async def _serve(config: Config, path: Path | None, state_dir: Path) -> int:
         else:
             log.info("Stopping when the open requests have ended. Signal again to stop now.")
         for replica in fleet.replicas.values():
-            replica.drain()
+            replica.stop_admitting()
         await race(relay.drain(), signals.second.wait(), asyncio.sleep(config.timeouts.drain))
         await relay.close()
-        await race(fleet.reconcile([]), signals.second.wait())
+        await race(fleet.stop(), signals.second.wait())
         return int(hopeless)
 
 
-def _print_plan(plan: list[ReplicaSpec], inventory: Inventory, state_dir: Path) -> None:
+def _print_plan(plan: list[ReplicaSpec], state_dir: Path) -> None:
     rows = [(s.id, s.where, s.profile.name, s.entry.model or s.entry.name) for s in plan]
     widths = [max(len(row[column]) for row in rows) for column in range(4)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     log.info("Plan:\n  %s\n  Logs are in %s", "\n  ".join(lines), state_dir / "logs")
-    if inventory.cpu_only and any(not s.url and s.entry.gpus == "free" for s in plan):
-        log.warning("This machine has no NVIDIA GPU or driver, so the engines run on the CPU.")
-
-
-def _listen(config: Config) -> socket.socket:
-    try:
-        listener = listen(config.host, config.port)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            fix = f"Pass another --port, or stop what `ss -ltnp 'sport = :{config.port}'` shows."
-            raise Problem(Finding("port-in-use", f"Port {config.port} is taken.", fix)) from None
-        message = f"can't listen on {config.host}:{config.port}: {error.strerror}"
-        raise config.mistake(("host",), message) from None
-    if is_loopback(config.host) and _in_container():
-        log.warning(
-            "Listening on %s inside a container, where a published port can't reach it. "
-            "To use it from outside, set `host: 0.0.0.0`.",
-            config.host,
-        )
-    return listener
 
 
 def _in_container() -> bool:
@@ -133,7 +126,7 @@ def _url_of(listener: socket.socket) -> str:
 async def _announce(fleet: Fleet, url: str) -> None:
     """Once the replicas have settled, print a request that works."""
     await fleet.until(lambda: fleet.can_serve and fleet.is_settled)
-    probes = next(r.probes for r in fleet.replicas.values() if r.backend and r.probes)
+    probes = next(r.engine.probes for r in fleet.replicas.values() if r.backend and r.engine)
     if path := probes.working_path:
         body = json.dumps(probes.example())
         curl = f"curl {url}{path} -H 'Content-Type: application/json' -d {shlex.quote(body)}"

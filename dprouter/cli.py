@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import re
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from dprouter.client import Gateway
 
 app = typer.Typer(
     help="One pinned inference engine per GPU, behind one OpenAI-compatible endpoint.",
@@ -26,6 +31,9 @@ Gpus = Annotated[str | None, typer.Option(help="Such as 2,3 or 0-3 or all or non
 Host = Annotated[str | None, typer.Option(help="The address to listen on.")]
 Port = Annotated[int | None, typer.Option(help="The port to listen on; 0 picks a free one.")]
 
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+ReplicaId = Annotated[str, typer.Argument(help="A replica's id, such as qwen-0.")]
 ByConfig = Annotated[Path | None, typer.Option(help="Find the gateway by its config file.")]
 ByStateDir = Annotated[Path | None, typer.Option(help="Find the gateway by its state folder.")]
 ByUrl = Annotated[str | None, typer.Option(help="Find the gateway by its URL.")]
@@ -54,6 +62,60 @@ def serve(
 
 
 @app.command()
+def doctor(
+    config: ConfigFile = None,
+    model: Model = None,
+    gpus: Gpus = None,
+    host: Host = None,
+    port: Port = None,
+    json: AsJson = False,
+) -> None:
+    """Print the plan and check it against this machine, launching nothing."""
+    import asyncio
+    import shlex
+
+    from dprouter.config import ConfigError, load_config
+    from dprouter.doctor import examine
+
+    with _exit_on(ConfigError, code=2):
+        settings = load_config(config, model=model, gpus=gpus, host=host, port=port)
+        report = asyncio.run(examine(settings))
+    if json:
+        _print_json(report)
+    else:
+        for row in report.plan:
+            print(f"{row.replica} on {row.where}\n  {shlex.join(row.command)}".rstrip())
+        for finding in report.findings:
+            print(f"\n{finding.severity}: {finding}")
+        if not report.findings:
+            print("\nNo problem found.")
+    raise typer.Exit(int(any(finding.severity == "error" for finding in report.findings)))
+
+
+@app.command()
+def explain(
+    log: Annotated[typer.FileBinaryRead, typer.Argument(help="Any engine's log; - for stdin.")],
+    signal: Annotated[str | None, typer.Option(help="What ended it, such as SIGBUS.")] = None,
+    gpus: Annotated[str, typer.Option(help="The GPUs that it was given, such as 2,3.")] = "",
+    json: AsJson = False,
+) -> None:
+    """Find the cause of a failure in a log, and say how to fix it."""
+    from dprouter.diagnosis.explain import explain
+
+    cards: list[int | str] = []
+    for word in gpus.replace(",", " ").split():
+        if span := re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", word):
+            cards += range(int(span[1]), int(span[2] or span[1]) + 1)
+        elif word.startswith(("GPU-", "MIG-")):
+            cards.append(word)
+        else:
+            raise typer.BadParameter("takes numbers or UUIDs, such as 2,3", param_hint="--gpus")
+    chunks = iter(lambda: log.read(2**20), b"")
+    finding = explain(chunks, status=_exit_status(signal) if signal else None, gpus=cards)
+    _print_json(finding) if json else print(finding)
+
+
+@app.command()
 def wait(
     config: ByConfig = None,
     state_dir: ByStateDir = None,
@@ -66,6 +128,52 @@ def wait(
 
     with _exit_on(InstanceError, code=1):
         print(wait_until_ready(Locator(config, state_dir, url), timeout))
+
+
+@app.command()
+def drain(
+    replica: ReplicaId, config: ByConfig = None, state_dir: ByStateDir = None, url: ByUrl = None
+) -> None:
+    """Let a replica finish its requests, then stop it."""
+    with _gateway(config, state_dir, url) as gateway:
+        gateway.order(replica, "drain")
+    print(f"{replica} is stopped")
+
+
+@app.command()
+def restart(
+    replica: ReplicaId, config: ByConfig = None, state_dir: ByStateDir = None, url: ByUrl = None
+) -> None:
+    """Drain a replica and start it again, also one that has failed or whose GPU had."""
+    with _gateway(config, state_dir, url) as gateway:
+        gateway.order(replica, "restart")
+    print(f"{replica} is ready")
+
+
+@contextlib.contextmanager
+def _gateway(config: Path | None, state_dir: Path | None, url: str | None) -> Iterator[Gateway]:
+    from dprouter.client import Locator
+    from dprouter.instance import InstanceError
+
+    with _exit_on(InstanceError, code=1):
+        yield Locator(config, state_dir, url).find()
+
+
+def _exit_status(name: str) -> int:
+    """Read SIGBUS, bus, 7, -7 or a shell's 135."""
+    word = name.strip().lstrip("-").upper().removeprefix("SIG")
+    try:
+        return -(
+            signal.Signals(int(word) % 128) if word.isdigit() else signal.Signals[f"SIG{word}"]
+        )
+    except (KeyError, ValueError):
+        raise typer.BadParameter("is not a signal, such as SIGBUS", param_hint="--signal") from None
+
+
+def _print_json(value: object) -> None:
+    import msgspec
+
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 
 @contextlib.contextmanager

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 
@@ -29,14 +31,17 @@ class Locator:
     def find(self) -> Gateway:
         if self.url:
             url = self.url if "://" in self.url else f"http://{self.url}"
-            return Gateway(url.rstrip("/").removesuffix("/v1"))
+            url = url.rstrip("/").removesuffix("/v1")
+            spelt_out = url.replace("//localhost:", "//127.0.0.1:")
+            tokens = (i.admin_token for i in self._instances() if i.url == spelt_out)
+            return Gateway(url, os.environ.get("DPROUTER_ADMIN_TOKEN") or next(tokens, ""))
         found = self._instances()
         if not found:
             raise NotRunning("No dprouter is running there. Start one with `dprouter serve`.")
         if len(found) > 1:
             choices = "".join(f"\n  --state-dir {i.state_dir}  ({i.url})" for i in found)
             raise InstanceError(f"Several dprouters are running. Choose one:{choices}")
-        return Gateway(found[0].url)
+        return Gateway(found[0].url, found[0].admin_token)
 
     def _instances(self) -> list[Instance]:
         if self.state_dir:
@@ -46,15 +51,33 @@ class Locator:
 
 
 class Gateway:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, token: str) -> None:
         self.url = url
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     def status(self) -> dict[str, Any]:
         return self.ask("GET", "/admin/status")
 
+    def replicas(self) -> list[dict[str, Any]]:
+        return [replica for model in self.status()["models"] for replica in model["replicas"]]
+
+    def order(self, id: str, order: str) -> None:
+        """Drain or restart a replica, and wait until that is done."""
+        before = self.ask("POST", f"/admin/replicas/{quote(id, safe='')}/{order}")["restarts"]
+        while replica := next((r for r in self.replicas() if r["id"] == id), None):
+            if order == "drain" and replica["state"] == "stopped":
+                return
+            if order == "restart" and replica["restarts"] > before:
+                _raise_if_failed([replica])
+                if replica["state"] == "ready":
+                    return
+            time.sleep(_POLL)
+
     def ask(self, method: str, path: str, timeout: float | None = 10) -> dict[str, Any]:
         try:
-            reply = httpx.request(method, self.url + path, trust_env=False, timeout=timeout)
+            reply = httpx.request(
+                method, self.url + path, headers=self._headers, trust_env=False, timeout=timeout
+            )
             answer: dict[str, Any] = reply.json()
             if reply.is_error:
                 raise InstanceError(answer["error"]["message"])
@@ -73,7 +96,7 @@ def wait_until_ready(locator: Locator, timeout: float | None) -> str:
         waited = time.monotonic() - began
         try:
             candidate = gateway or locator.find()
-            replicas = [r for model in candidate.status()["models"] for r in model["replicas"]]
+            replicas = candidate.replicas()
         except NotRunning as error:
             if gateway:
                 raise InstanceError("The gateway exited. Its output says why.") from error

@@ -26,6 +26,7 @@ class Instance:
     pid: int
     config: str
     state_dir: str
+    admin_token: str
 
 
 def state_home() -> Path:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import hmac
+
 import msgspec
 from aiohttp import web
 
 from dprouter.fleet.fleet import Fleet
+from dprouter.gateway.errors import ApiError
 from dprouter.gateway.relay import Relay
 from dprouter.telemetry.metrics import CONTENT_TYPE, Metrics
 from dprouter.telemetry.status import fleet_status
 
 
 class AdminApi:
-    def __init__(self, fleet: Fleet, relay: Relay, metrics: Metrics) -> None:
+    def __init__(self, fleet: Fleet, relay: Relay, metrics: Metrics, token: str) -> None:
+        self._credential = f"Bearer {token}".encode()
         self._fleet = fleet
         self._relay = relay
         self._metrics = metrics
@@ -23,6 +27,7 @@ class AdminApi:
             web.get("/livez", self._livez),
             web.get("/metrics", self._scrape),
             web.get("/admin/status", self._status),
+            web.post("/admin/replicas/{id}/{order:drain|restart}", self._order),
         ]
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -39,3 +44,20 @@ class AdminApi:
 
     async def _status(self, request: web.Request) -> web.Response:
         return web.json_response(body=msgspec.json.encode(fleet_status(self._fleet)))
+
+    async def _order(self, request: web.Request) -> web.Response:
+        self._require_admin(request)
+        replica = self._fleet.replicas.get(request.match_info["id"])
+        if replica is None:
+            known = ", ".join(self._fleet.replicas)
+            raise ApiError(404, f"There is no such replica. The replicas are: {known}.")
+        self._fleet.order(replica, restart=request.match_info["order"] == "restart")
+        return web.json_response({"id": replica.spec.id, "restarts": replica.restarts.total()})
+
+    def _require_admin(self, request: web.Request) -> None:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if not hmac.compare_digest(given, self._credential):
+            message = "This needs the admin token, which is in the gateway's state folder."
+            raise ApiError(401, message, "admin_token_required")
+        if not self._relay.admitting:
+            raise ApiError(503, "The gateway is shutting down.", "shutting_down")

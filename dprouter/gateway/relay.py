@@ -7,6 +7,7 @@ import asyncio
 from aiohttp import web
 
 from dprouter.fleet.fleet import Fleet
+from dprouter.fleet.inquest import Suspect
 from dprouter.gateway.attempt import Attempt
 from dprouter.gateway.call import Call
 from dprouter.gateway.downstream import ClientStream
@@ -38,6 +39,7 @@ class Relay:
             response = await self._until_cut_off(call, client)
         except ApiError as error:
             if client.response is None:
+                error.headers["x-request-id"] = call.id
                 raise
             return await client.finish(error.event())
         return await client.finish(DONE) if response is None else response
@@ -86,9 +88,16 @@ class Relay:
                 error.headers |= attempt.headers
                 if not error.is_engine_fault:
                     raise
-                lease.backend.target.report_fault()
+                inquest = lease.backend.target.inquest
                 if attempt.events and attempt.events.started:
+                    inquest.report()
                     raise
+                inquest.report(Suspect(call.id, demand.prompt_tokens))
+                lease.release(answered=False)
+                await inquest.verdict()
+                if inquest.culprit == call.id:
+                    message = "This request ran the engine out of memory. Send a shorter prompt."
+                    raise ApiError(400, message, "request_kills_engine") from None
                 tried.append(lease.backend.id)
             finally:
                 lease.release(answered=status == 200)

@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import socket
 from collections.abc import AsyncIterator
 
 from aiohttp import web
 
+from dprouter.config import Config
+from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.gateway.admin import AdminApi
 from dprouter.gateway.api import MAX_BODY, ModelApi, in_openai_shape
 
 _BACKLOG = 65535  # the kernel lowers it to net.core.somaxconn
 
 
-def listen(host: str, port: int) -> socket.socket:
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    family, *_, address = min(found, key=lambda info: info[0] != socket.AF_INET)
-    return socket.create_server(
-        address, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
-    )
+def listen(config: Config) -> socket.socket:
+    host, port = config.host, config.port
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda info: info[0] != socket.AF_INET)
+        return socket.create_server(
+            address, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            message = f"can't listen on {host}:{port}: {error.strerror}"
+            raise config.mistake(("host",), message) from None
+        fix = f"Pass another --port, or stop what `ss -ltnp 'sport = :{port}'` shows."
+        raise Problem(Finding("port-in-use", f"Port {port} is taken.", fix, str(error))) from None
 
 
 @contextlib.asynccontextmanager

@@ -1,0 +1,94 @@
+"""Plans a config and runs every check on it, launching nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+
+import msgspec
+
+from dprouter.config import Config
+from dprouter.diagnosis import checks
+from dprouter.diagnosis.catalog import finding_for
+from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.fleet.cards import card_findings, claimed_elsewhere, lost_cards
+from dprouter.fleet.hub import ModelUnavailable, preview_model
+from dprouter.fleet.launch import make_launch, redacted
+from dprouter.fleet.plan import ReplicaSpec, make_plan
+from dprouter.fleet.preflight import Preflight, subject_of, waived
+from dprouter.fleet.weights import flag_value, is_on_a_hub
+from dprouter.gateway.server import listen
+from dprouter.gpus.inventory import read_inventory
+
+_EXAMPLE_PORT = 12000  # the real ones are chosen at each launch
+
+
+class Planned(msgspec.Struct):
+    replica: str
+    gpus: list[int]
+    command: list[str]
+    where: str
+
+
+class Report(msgspec.Struct):
+    plan: list[Planned]
+    findings: list[Finding]
+
+
+async def examine(config: Config) -> Report:
+    findings = []
+    try:
+        listen(config).close()
+    except Problem as problem:
+        findings.append(problem.finding)
+
+    inventory = await read_inventory()
+    foreign = claimed_elsewhere(inventory.gpus)
+    try:
+        plan, remarks = make_plan(config, inventory, foreign)
+    except Problem as problem:
+        return Report([], [*waived(findings, config.waive), problem.finding])
+    findings += remarks + lost_cards(inventory, plan)
+
+    local = [spec for spec in plan if not spec.url]
+    preflight, previews = Preflight(), _Previews()
+    for spec in local:
+        subject = subject_of(spec)
+        findings += card_findings(spec, spec.slot, foreign) + checks.check_setup(subject)
+        findings += await previews.check(spec)
+        findings += await preflight.nccl(subject)
+    findings += checks.check_shm([subject_of(spec) for spec in local])
+    return Report(list(map(_planned, plan)), waived(dict.fromkeys(findings), config.waive))
+
+
+@dataclasses.dataclass
+class _Previews:
+    """Asks a hub about each model once, and downloads no weights."""
+
+    _facts: dict[str, checks.ModelFacts | None] = dataclasses.field(default_factory=dict)
+
+    async def check(self, spec: ReplicaSpec) -> list[Finding]:
+        entry, model = spec.entry, spec.entry.model or ""
+        if is_on_a_hub(entry) and model not in self._facts:
+            self._facts[model] = None
+            try:
+                self._facts[model] = await preview_model(
+                    model,
+                    entry.hub,
+                    spec.profile.weights,
+                    revision=flag_value(entry.args, "--revision"),
+                    env={**os.environ, **entry.env},
+                )
+            except ModelUnavailable as error:
+                return [finding_for(error.cause, error.message)]
+        subject, facts = subject_of(spec), self._facts.get(model)
+        return checks.check_model(subject, facts) + checks.check_memory(subject, facts)
+
+
+def _planned(spec: ReplicaSpec) -> Planned:
+    command = []
+    if not spec.url:
+        model = spec.entry.model or spec.entry.name
+        command = make_launch(spec, model=model, port=_EXAMPLE_PORT, cache_dir=Path()).command
+    return Planned(spec.id, [gpu.index for gpu in spec.slot.gpus], redacted(command), spec.where)
