@@ -1,0 +1,51 @@
+"""What a run of a workload came to."""
+
+import statistics
+from dataclasses import dataclass
+
+FIRST_TOKEN_GOAL = 5.0  # seconds
+TOKEN_RATE_GOAL = 10.0  # tokens a second, after the first
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    first_token: float  # seconds from arrival
+    whole: float
+    prompt_tokens: int
+    cached_tokens: int
+    answer_tokens: int
+    replica: object = None
+
+    @property
+    def is_good(self):
+        decoding = self.whole - self.first_token
+        fast_enough = (
+            decoding * TOKEN_RATE_GOAL <= self.answer_tokens - 1 or self.answer_tokens == 1
+        )
+        return self.first_token <= FIRST_TOKEN_GOAL and fast_enough
+
+
+def summarize(outcomes):
+    firsts, wholes = [o.first_token for o in outcomes], [o.whole for o in outcomes]
+    return {
+        "mean first": statistics.fmean(firsts),
+        "mean whole": statistics.fmean(wholes),
+        "p99 first": statistics.quantiles(firsts, n=100)[98],
+        "p99 whole": statistics.quantiles(wholes, n=100)[98],
+        "cached": sum(o.cached_tokens for o in outcomes) / sum(o.prompt_tokens for o in outcomes),
+        "good": statistics.fmean(o.is_good for o in outcomes),
+    }
+
+
+def table(rows, heading=""):
+    """Markdown for `{name: {column: value}}`."""
+    columns = list(next(iter(rows.values())))
+    lines = [[heading, *columns], ["---"] * (len(columns) + 1)]
+    lines += [[name, *(_cell(c, row[c]) for c in columns)] for name, row in rows.items()]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def _cell(column, value):
+    if column in ("cached", "good"):
+        return f"{value:.0%}"
+    return f"{value:.3g}" if isinstance(value, float) else value

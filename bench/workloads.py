@@ -1,0 +1,102 @@
+"""Lists of requests: read from a published trace, or generated from a seed."""
+
+import csv
+import itertools
+import json
+import random
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+from bench.engine_model import BLOCK
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    arrival: float
+    prompt_tokens: int
+    answer_tokens: int
+    blocks: list  # an id for each block of the prompt, the last of which may be partial
+
+    @property
+    def whole_blocks(self):
+        return self.blocks[: self.prompt_tokens // BLOCK]
+
+
+def load(source, *, count, pace=1.0, skip=0, seed=0):
+    """`source` is a Mooncake .jsonl, an Azure .csv, or the name of a generated workload."""
+    if source in GENERATED:
+        requests = GENERATED[source](random.Random(seed))
+    else:
+        requests = (_azure if Path(source).suffix == ".csv" else _mooncake)(Path(source))
+    chosen = list(itertools.islice(requests, skip, skip + count))
+    return [replace(r, arrival=(r.arrival - chosen[0].arrival) / pace) for r in chosen]
+
+
+def _mooncake(path):
+    for row in map(json.loads, path.read_text().splitlines()):
+        lengths = row["input_length"], max(row["output_length"], 1)
+        yield Request(row["timestamp"] / 1000, *lengths, row["hash_ids"])
+
+
+def _azure(path):
+    ids = itertools.count()
+    for row in csv.DictReader(path.read_text().splitlines()):
+        arrival = datetime.fromisoformat(row["TIMESTAMP"]).timestamp()
+        prompt, answer = int(row["ContextTokens"]), max(int(row["GeneratedTokens"]), 1)
+        yield Request(arrival, prompt, answer, _extended([], prompt, ids))
+
+
+def _extended(blocks, tokens, ids):
+    return blocks + [next(ids) for _ in range(-(-tokens // BLOCK) - len(blocks))]
+
+
+def _arrivals(rng, rate):
+    return itertools.accumulate(rng.expovariate(rate) for _ in itertools.count())
+
+
+def _lognormal(rng, median, sigma, most):
+    return max(1, min(int(median * rng.lognormvariate(0, sigma)), most))
+
+
+def _reasoning(rng):
+    """Short prompts with very long answers."""
+    ids = itertools.count()
+    for arrival in _arrivals(rng, 8):
+        prompt, answer = _lognormal(rng, 200, 0.6, 2000), _lognormal(rng, 2500, 0.7, 16_000)
+        yield Request(arrival, prompt, answer, _extended([], prompt, ids))
+
+
+def _chat(rng):
+    """Conversations that grow by turns, on a few system prompts."""
+    ids = itertools.count()
+    systems = [_extended([], 2 * BLOCK, ids) for _ in range(4)]
+    histories = []
+    for arrival in _arrivals(rng, 30):
+        history = (2 * BLOCK, rng.choice(systems))
+        if len(histories) >= 400:
+            earlier = histories.pop(rng.randrange(200))
+            history = earlier if rng.random() < 0.8 and earlier[0] < 30_000 else history
+        prompt, answer = (
+            history[0] + _lognormal(rng, 400, 1.2, 20_000),
+            _lognormal(rng, 250, 0.7, 2000),
+        )
+        request = Request(arrival, prompt, answer, _extended(history[1], prompt, ids))
+        histories.append((prompt + answer, request.whole_blocks))
+        yield request
+
+
+def _documents(rng):
+    """Short questions on long documents, a few of which are very popular."""
+    ids = itertools.count()
+    documents = [_extended([], _lognormal(rng, 10_000, 0.5, 60_000), ids) for _ in range(400)]
+    popularity = list(itertools.accumulate(1 / (rank + 1) for rank in range(len(documents))))
+    for arrival in _arrivals(rng, 22):
+        (document,) = rng.choices(documents, cum_weights=popularity)
+        prompt = len(document) * BLOCK + _lognormal(rng, 80, 0.6, 500)
+        yield Request(
+            arrival, prompt, _lognormal(rng, 150, 0.7, 1500), _extended(document, prompt, ids)
+        )
+
+
+GENERATED = {"reasoning": _reasoning, "chat": _chat, "documents": _documents}
