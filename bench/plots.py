@@ -4,7 +4,7 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, PercentFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 _OURS = ("dprouter", "least_tokens")
 _ACCENT, _GREY = "#0b62d6", "#a4abb5"
@@ -59,10 +59,12 @@ def curves(series, columns, path, title, xlabel):
 
 def _scale(panel, column, values):
     if column in _SHARES:
-        panel.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        panel.yaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
     elif 0 < 20 * min(values) < max(values):  # an overloaded rule would flatten the others
         panel.set_yscale("log")
-        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.yaxis.set_minor_formatter(NullFormatter())
         return
     panel.set_ylim(bottom=0)
 
