@@ -11,7 +11,7 @@ EXTRA.cpu := transformers
 $(if $(EXTRA.$(DEVICE)),,$(error DEVICE must be gpu or cpu, not '$(DEVICE)'))
 CONFIG := configs/$(DEVICE).yaml
 
-.PHONY: serve test quick lint format install
+.PHONY: serve test quick lint format install bench-tools
 
 serve: .venv/.has-$(EXTRA.$(DEVICE))
 	exec $(BIN)/dprouter serve $(CONFIG)
@@ -34,6 +34,15 @@ format: .venv/.has-dev
 
 # All that the tests need: the slow ones run `transformers serve`.
 install: .venv/.has-dev .venv/.has-transformers
+
+# The routers that the benchmarks compare with get an environment of their own. nginx comes from
+# your system's packages.
+bench-tools: install .venv/.has-bench .tools/peers/.ready
+
+.tools/peers/.ready:
+	$(PYTHON) -m venv --clear .tools/peers
+	.tools/peers/bin/pip install vllm-router==0.1.17 smg==1.13.0
+	@touch $@
 
 # One stamp per extra. Two pips must never write to the environment at once.
 .NOTPARALLEL:

@@ -1,0 +1,296 @@
+"""The engine model over HTTP, in vLLM's dialect: any number of replicas in one process.
+
+A token is four bytes of text. A prompt may end in `\\n#N`, which is not counted and sets the
+answer's length, so that no router can read it from `max_tokens`.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import random
+import socket
+import sys
+from pathlib import Path
+from subprocess import PIPE, Popen
+
+import msgspec
+import uvloop
+from aiohttp import web
+
+from bench.engine_model import BLOCK, HARDWARE, EngineModel, Sequence
+
+MODEL = "modelled"
+MAX_MODEL_LEN = 131_072
+TOKEN = " and"  # every token of every answer
+TOKEN_BYTES = len(TOKEN)
+_BLOCK_BYTES = BLOCK * TOKEN_BYTES
+_WORDS = "the and for are but not you all any can had her was one our out day get has him his how"
+_PROSE = " ".join(random.Random(0).choices(_WORDS.split(), k=65_536 + 2 * BLOCK))
+_DIGITS = bytes(b"123456789"[byte % 9] for byte in range(256))
+_ids = itertools.count()
+
+
+def prompt_for(request):
+    """Text whose prefixes match where the blocks of two `workloads.Request`s do."""
+    text = "".join(map(_passage, request.blocks))[: request.prompt_tokens * TOKEN_BYTES]
+    return f"{text}\n#{request.answer_tokens}"
+
+
+def _passage(block):
+    start = block * 7919 % 65_536 * TOKEN_BYTES
+    return f"{block}. {_PROSE[start : start + _BLOCK_BYTES]}"[:_BLOCK_BYTES]
+
+
+@contextlib.contextmanager
+def engines(replicas=8, speedup=1, hardware="h100-8b"):
+    """Run this module in a process of its own, and give the replicas' URLs."""
+    flags = [f"--replicas={replicas}", f"--speedup={speedup}", f"--hardware={hardware}"]
+    command = [sys.executable, "-m", "bench.engine_server", *flags]
+    with Popen(command, stdout=PIPE, text=True, cwd=Path(__file__).parents[1]) as process:
+        try:
+            if not (urls := process.stdout.readline().split()):
+                raise RuntimeError("the modelled engines did not start")
+            yield urls
+        finally:
+            process.kill()
+
+
+class Engine:
+    """Runs the model's steps in real time. A sequence's owner is called for each of its tokens."""
+
+    def __init__(self, hardware, speedup):
+        self.model, self.speedup = EngineModel(hardware), speedup
+        self.generated = 0
+        self.lateness = []  # of each step, in modelled seconds
+        self._loop = asyncio.get_running_loop()
+        self._deadline = None
+
+    def submit(self, sequence):
+        self.model.submit(sequence)
+        if self._deadline is None:
+            self._deadline = self._loop.time()
+            self._begin_step()
+
+    def _begin_step(self):
+        # Counted from the last deadline and not from now, so that late timers don't add up.
+        self._deadline += self.model.begin_step() / self.speedup
+        self._loop.call_at(self._deadline, self._end_step)
+
+    def _end_step(self):
+        self.lateness.append(max(self._loop.time() - self._deadline, 0) * self.speedup)
+        for sequence in self.model.end_step():
+            self.generated += 1
+            sequence.owner()
+        if self.model.busy:
+            self._begin_step()
+        else:
+            self._deadline = None
+
+
+class Replica:
+    def __init__(self, engine):
+        self.engine, self.model = engine, engine.model
+        self.app = web.Application(client_max_size=1 << 26)
+        get, post = self.app.router.add_get, self.app.router.add_post
+        get("/health", self.health)
+        get("/version", self.version)
+        get("/v1/models", self.models)
+        get("/load", self.load)
+        get("/metrics", self.metrics)
+        get("/lateness", self.lateness)  # ours, not vLLM's
+        post("/tokenize", self.tokenize)
+        post("/v1/chat/completions/render", self.render)
+        post("/v1/chat/completions", self.complete)
+        post("/v1/completions", self.complete)
+
+    async def health(self, request):
+        return web.Response()
+
+    async def version(self, request):
+        return _json({"version": "0.32.0"})
+
+    async def models(self, request):
+        card = {"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": MAX_MODEL_LEN}
+        return _json({"object": "list", "data": [card]})
+
+    async def load(self, request):
+        return _json({"server_load": len(self.model.running) + len(self.model.waiting)})
+
+    async def metrics(self, request):
+        capacity = self.model.hardware.kv_tokens
+        labels = f'engine="0",model_name="{MODEL}"'
+        cache = (
+            f'block_size="16",enable_prefix_caching="True",engine="0",'
+            f'kv_cache_size_tokens="{capacity}",num_gpu_blocks="{capacity // 16}"'
+        )
+        samples = [
+            ("num_requests_running", "gauge", labels, len(self.model.running)),
+            ("num_requests_waiting", "gauge", labels, len(self.model.waiting)),
+            ("kv_cache_usage_perc", "gauge", labels, min(self.model.kv_in_use / capacity, 1)),
+            ("generation_tokens_total", "counter", labels, self.engine.generated),
+            ("cache_config_info", "gauge", cache, 1),
+        ]
+        text = "".join(
+            f"# TYPE vllm:{name} {kind}\nvllm:{name}{{{labels}}} {float(value)}\n"
+            for name, kind, labels, value in samples
+        )
+        return web.Response(text=text)
+
+    async def lateness(self, request):
+        return _json(self.engine.lateness)
+
+    async def tokenize(self, request):
+        _, prompt, _ = await _read(request)
+        count, ids = len(prompt) // TOKEN_BYTES, _token_ids(prompt)
+        return _json({"count": count, "max_model_len": MAX_MODEL_LEN, "tokens": ids})
+
+    async def render(self, request):
+        _, prompt, _ = await _read(request)
+        return _json({"request_id": "render", "model": MODEL, "token_ids": _token_ids(prompt)})
+
+    async def complete(self, request):
+        body, prompt, answer_tokens = await _read(request)
+        sequence = Sequence(len(prompt) // TOKEN_BYTES, answer_tokens, _blocks(prompt))
+        reply = Reply(sequence, chat="messages" in body)
+        if not body.get("stream"):
+            await self._run(sequence, lambda: None)
+            return _json(reply.whole())
+
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        await response.prepare(request)
+        transport, first, later = request.transport, reply.role() + reply.token(), reply.token()
+        if request.version >= (1, 1):
+            first, later = (b"%x\r\n%b\r\n" % (len(data), data) for data in (first, later))
+
+        def send():  # straight to the socket: cheaper than waking a task for each token
+            if not transport.is_closing():
+                transport.write(later if sequence.generated > 1 else first)
+
+        await self._run(sequence, send)
+        with contextlib.suppress(ConnectionError):
+            await response.write_eof(reply.ending(body.get("stream_options") or {}))
+        return response
+
+    async def _run(self, sequence, on_token):
+        finished = asyncio.Event()
+
+        def advance():
+            on_token()
+            if sequence.finished:
+                finished.set()
+
+        sequence.owner = advance
+        self.engine.submit(sequence)
+        try:
+            await finished.wait()
+        finally:
+            self.model.abort(sequence)
+
+
+class Reply:
+    """The wire forms of one answer."""
+
+    def __init__(self, sequence, chat):
+        self.sequence, self.chat = sequence, chat
+        self.head = {"id": f"{'chat' * chat}cmpl-{next(_ids)}", "created": 0, "model": MODEL}
+        self.head["object"] = "chat.completion.chunk" if chat else "text_completion"
+
+    def role(self):
+        delta = {"role": "assistant", "content": ""}
+        return self._event(choices=[_choice(delta=delta)]) if self.chat else b""
+
+    def token(self, text=TOKEN, finish=None):
+        content = {"delta": {"content": text}} if self.chat else {"text": text}
+        return self._event(choices=[_choice(finish, **content)])
+
+    def ending(self, options):
+        usage = self._event(choices=[], usage=self.usage()) if options.get("include_usage") else b""
+        return self.token("", "stop") + usage + b"data: [DONE]\n\n"
+
+    def whole(self):
+        text, rest = TOKEN * self.sequence.generated, self.head | {"usage": self.usage()}
+        if not self.chat:
+            return rest | {"choices": [_choice("stop", text=text)]}
+        choice = _choice("stop", message={"role": "assistant", "content": text})
+        return rest | {"object": "chat.completion", "choices": [choice]}
+
+    def usage(self):
+        return {
+            "prompt_tokens": self.sequence.prompt_tokens,
+            "completion_tokens": self.sequence.generated,
+            "total_tokens": self.sequence.length,
+            "prompt_tokens_details": {"cached_tokens": self.sequence.cached_tokens},
+        }
+
+    def _event(self, **fields):
+        return b"data: %b\n\n" % msgspec.json.encode(self.head | fields)
+
+
+def _choice(finish=None, **content):
+    return {"index": 0, **content, "logprobs": None, "finish_reason": finish}
+
+
+def _json(value):
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json")
+
+
+def _refusal(message):
+    text = msgspec.json.encode({"error": {"message": message, "code": 400}}).decode()
+    return web.HTTPBadRequest(text=text, content_type="application/json")
+
+
+async def _read(request):
+    """Return the body, its prompt padded to whole tokens, and the length of the answer."""
+    try:
+        body = msgspec.json.decode(await request.read())
+        texts = [m["content"] for m in body["messages"]] if "messages" in body else [body["prompt"]]
+        prompt, answer_tokens = "".join(texts).encode(), 16
+        head, mark, tail = prompt.rpartition(b"\n#")
+        if mark and tail.isdigit():
+            prompt, answer_tokens = head, int(tail)
+        cap = body.get("max_completion_tokens") or body.get("max_tokens") or MAX_MODEL_LEN
+        answer_tokens = min(answer_tokens, cap)
+    except (ValueError, LookupError, TypeError) as error:
+        raise _refusal(f"Expected JSON with a prompt or messages of text: {error}") from error
+    prompt += b" " * (-len(prompt) % TOKEN_BYTES)
+    if not 0 < len(prompt) // TOKEN_BYTES < MAX_MODEL_LEN:
+        raise _refusal(f"A prompt must have between 1 and {MAX_MODEL_LEN - 1} tokens.")
+    return body, prompt, answer_tokens
+
+
+def _blocks(prompt):
+    blocks, chain = [], None
+    for end in range(_BLOCK_BYTES, len(prompt) + 1, _BLOCK_BYTES):
+        blocks.append(chain := hash((chain, prompt[end - _BLOCK_BYTES : end])))
+    return blocks
+
+
+def _token_ids(prompt):
+    """A digit for each byte. Written as JSON directly, since vllm-router asks every replica."""
+    digits, text = prompt.translate(_DIGITS), bytearray(b"....,") * (len(prompt) // TOKEN_BYTES)
+    for place in range(TOKEN_BYTES):
+        text[place :: TOKEN_BYTES + 1] = digits[place::TOKEN_BYTES]
+    return msgspec.Raw(b"[%b]" % text[:-1])
+
+
+async def _serve(options):
+    urls = []
+    for _ in range(options.replicas):
+        replica = Replica(Engine(HARDWARE[options.hardware], options.speedup))
+        runner = web.AppRunner(replica.app, access_log=None, handler_cancellation=True)
+        await runner.setup()
+        listener = socket.create_server(("127.0.0.1", 0))
+        await web.SockSite(runner, listener, backlog=4096).start()
+        urls.append(f"http://127.0.0.1:{listener.getsockname()[1]}")
+    print(*urls, flush=True)
+    await asyncio.Future()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--replicas", type=int, default=8)
+    parser.add_argument("--speedup", type=float, default=1, help="modelled seconds in a real one")
+    parser.add_argument("--hardware", choices=HARDWARE, default="h100-8b")
+    with contextlib.suppress(KeyboardInterrupt):
+        uvloop.run(_serve(parser.parse_args()))
