@@ -1,29 +1,135 @@
-"""The backends that answer to one model name, and the choice among them."""
+"""The backends that answer to one model name, and the requests that wait for them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import Any, Generic
+import itertools
+import statistics
+from typing import Generic
 
-from dprouter.routing.ledger import Backend, Demand, Lease, Target
+from dprouter.routing import room
+from dprouter.routing.demand import AnswerLengths, Demand
+from dprouter.routing.estimate import Estimator
+from dprouter.routing.ledger import Backend, Lease, Target
+from dprouter.routing.policies import Policy, least_tokens
+from dprouter.routing.queue import FairQueue, Ticket
 
-POLICIES: dict[str, Callable[[Backend[Any]], float]] = {
-    "raw_tokens": lambda backend: backend.outstanding_tokens,
-    "least_requests": lambda backend: len(backend.leases),
-    "round_robin": lambda backend: 0,
-}
+TICK = 0.05  # seconds between calls of `dispatch` while requests wait
+_LOOK_AHEAD = 16
+_MIN_SAMPLES = 4
+_SAME_SPEED = 1.25
+_SPEED_INTERVAL = 0.5
+_SPEED_EXPIRY = 30.0
 
 
 class Pool(Generic[Target]):
-    def __init__(self, policy: str) -> None:
-        self.policy = policy
-        self.backends: list[Backend[Target]] = []  # least recently chosen first, to break ties
+    """Call `dispatch` when a backend may have gained room, and now and then while requests wait."""
 
-    def acquire(self, demand: Demand, avoid: Collection[str] = ()) -> Lease[Target] | None:
-        ready = [b for b in self.backends if b.ready and b.id not in avoid]
-        if not ready:
+    def __init__(self, policy: Policy = least_tokens) -> None:
+        self.policy = policy
+        self.backends: list[Backend[Target]] = []  # least recently chosen first
+        self.queue: FairQueue[Target] = FairQueue()
+        self.answer_lengths = AnswerLengths()
+        self.estimator = Estimator()
+        self.has_served = False
+        self._speeds_compared = float("-inf")
+
+    def add(self, backend: Backend[Target], now: float) -> None:
+        backend.joined = now
+        self.backends.append(backend)
+        self.has_served = True
+
+    def remove(self, backend: Backend[Target]) -> None:
+        self.backends.remove(backend)
+
+    def acquire(self, demand: Demand, now: float) -> Lease[Target] | None:
+        """Return a lease if the request need not wait."""
+        if self.queue.count:
             return None
-        chosen = min(ready, key=POLICIES[self.policy])
-        self.backends.remove(chosen)
-        self.backends.append(chosen)
-        return Lease(chosen, demand)
+        best = self._best(demand, room.able(demand, self.backends), now)
+        if best is None or self._must_wait(best, demand, now):
+            return None
+        return self._lease(best, demand, now)
+
+    def enqueue(self, ticket: Ticket[Target], arrived: float) -> None:
+        """Later requests may pass this one for as long as its own prompt would take to read."""
+        demand, handicap = ticket.demand, 0.0
+        if self._holds_back and self.backends:
+            depth = max(backend.cache.match(demand.blocks) for backend in self.backends)
+            handicap = demand.work(depth) / max(backend.rate for backend in self.backends)
+        self.queue.add(ticket, arrived + handicap)
+
+    def dispatch(self, now: float) -> None:
+        while self.queue.count and (found := self._next_to_go(now)):
+            ticket, backend = found
+            self.queue.remove(ticket)
+            ticket.on_lease(self._lease(backend, ticket.demand, now))
+
+    def release(self, lease: Lease[Target], now: float, answer_tokens: int | None = None) -> None:
+        """`answer_tokens` is given for a whole answer. Only the first release counts."""
+        demand = lease.demand
+        if lease.release(now, answer_tokens):
+            if answer_tokens and demand.answers:
+                self.answer_lengths.learn(demand.max_tokens, answer_tokens / demand.answers)
+            if now - self._speeds_compared > _SPEED_INTERVAL:
+                self._compare_speeds(now)
+            self.dispatch(now)
+
+    @property
+    def _holds_back(self) -> bool:
+        """The simple policies send a request on at once, unless `max_concurrency` forbids it."""
+        return self.policy is least_tokens
+
+    def _best(
+        self, demand: Demand, able: list[Backend[Target]], now: float
+    ) -> Backend[Target] | None:
+        candidates = list(filter(room.has_slot if self._holds_back else room.is_under_cap, able))
+        return self.policy(demand, candidates, now) if candidates else None
+
+    def _must_wait(self, backend: Backend[Target], demand: Demand, now: float) -> bool:
+        return self._holds_back and room.must_wait(backend, demand, now)
+
+    def _next_to_go(self, now: float) -> tuple[Ticket[Target], Backend[Target]] | None:
+        """A request that has to wait keeps those behind it off the backend that it waits for."""
+        reserved: set[Backend[Target]] = set()
+        open_to_others = {
+            backend
+            for backend in self.backends
+            if backend.ready and room.is_under_cap(backend)
+            if not self._holds_back or (room.has_slot(backend) and not room.is_behind(backend, now))
+        }
+        try:
+            for ticket in itertools.islice(self.queue.in_order(), _LOOK_AHEAD):
+                if not open_to_others:
+                    break
+                demand = ticket.demand
+                best = self._best(demand, room.able(demand, self.backends), now)
+                if best in open_to_others and not self._must_wait(best, demand, now):
+                    return ticket, best
+                if best is not None:
+                    best.promised_work += demand.work(best.cache.match(demand.blocks))
+                    open_to_others.discard(best)
+                    reserved.add(best)
+            return None
+        finally:
+            for backend in reserved:
+                backend.promised_work = 0
+
+    def _lease(self, backend: Backend[Target], demand: Demand, now: float) -> Lease[Target]:
+        self.backends.remove(backend)
+        self.backends.append(backend)
+        self.queue.charge(demand)
+        return Lease(backend, demand, now)
+
+    def _compare_speeds(self, now: float) -> None:
+        """Small differences are noise, and a backend that has been idle gets another chance."""
+        self._speeds_compared = now
+        rates = {
+            backend: backend.work_rate.value
+            for backend in self.backends
+            if backend.work_rate.samples >= _MIN_SAMPLES
+            and now - backend.last_progress < _SPEED_EXPIRY
+        }
+        usual = statistics.median_high(rates.values()) if rates else 1.0
+        for backend in self.backends:
+            speed = rates.get(backend, usual) / usual
+            backend.speed = 1.0 if 1 / _SAME_SPEED < speed < _SAME_SPEED else speed

@@ -1,0 +1,65 @@
+"""What routing knows of a request."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dprouter.routing.prefix import ENDS
+from dprouter.routing.work import prefill_work
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    name: str = ""
+    weight: float = 1.0  # its share of the fleet while others are waiting too
+
+
+@dataclass(slots=True)
+class Demand:
+    prompt_tokens: int  # of all its prompts together
+    answer_tokens: int  # expected, of each answer
+    max_tokens: int = 0  # what the client allows for each; 0 if it doesn't say
+    prompts: int = 1
+    answers: int = 1  # `n` for each prompt
+    streams: bool = True  # if not, its first token can't be seen
+    blocks: Sequence[int] = ()  # see `prefix.blocks_of`
+    tokens_per_byte: float = 0.25
+    size: int = 0  # bytes that it holds while it waits
+    tenant: Tenant = Tenant()
+    avoid: Sequence[object] = ()  # backends that failed it, and are a last resort
+    only: frozenset[str] | None = None  # the ids of the backends that can take it, if not all
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.answers * self.answer_tokens
+
+    def cached_tokens(self, depth: int) -> int:
+        """The tokens in its first `depth` blocks."""
+        return int(ENDS[depth] * self.tokens_per_byte)
+
+    def work(self, depth: int) -> int:
+        return prefill_work(self.prompt_tokens, self.cached_tokens(depth), self.prompts)
+
+
+class AnswerLengths:
+    """Learns how long answers really are. `max_tokens` only says what kind of request it is."""
+
+    _FIRST_GUESS = 256.0
+    _MEMORY = 50
+
+    def __init__(self) -> None:
+        self._means: dict[int, tuple[float, int]] = {}
+
+    def expect(self, max_tokens: int) -> int:
+        mean, _ = self._means.get(_kind(max_tokens), (self._FIRST_GUESS, 0))
+        return max(1, round(min(mean, max_tokens or mean)))
+
+    def learn(self, max_tokens: int, answer_tokens: float) -> None:
+        mean, count = self._means.get(_kind(max_tokens), (self.expect(max_tokens), 1))
+        count = min(count + 1, self._MEMORY)
+        self._means[_kind(max_tokens)] = (mean + (answer_tokens - mean) / count, count)
+
+
+def _kind(max_tokens: int) -> int:
+    return min(max_tokens.bit_length(), 20)

@@ -1,0 +1,172 @@
+"""The routing rule and the queue, in virtual time."""
+
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bench import results, workloads
+from bench.engine_model import Hardware
+from bench.simulation import Simulation
+from dprouter.routing.demand import AnswerLengths, Demand, Tenant
+from dprouter.routing.ledger import Backend, Capacity
+from dprouter.routing.pool import Pool
+from dprouter.routing.prefix import ENDS, PrefixIndex, blocks_of
+from dprouter.routing.queue import Ticket
+from dprouter.routing.room import note_load
+
+LATER = 1000.0  # long after the backends joined
+
+
+def pool_of(*capacities):
+    pool = Pool()
+    for number, capacity in enumerate(capacities):
+        pool.add(Backend(str(number), 0, None, Capacity(**capacity)), 0)
+    return pool
+
+
+def prompt(seed, size=8000):
+    return random.Random(seed).randbytes(size)
+
+
+def demand(text, **fields):
+    return Demand(len(text) // 4, 200, blocks=blocks_of(text), **fields)
+
+
+def decoding(pool, demand):
+    lease = pool.acquire(demand, LATER)
+    lease.end_prefill(LATER)
+    return lease
+
+
+def test_later_turns_find_their_cache_until_the_replica_restarts():
+    pool = pool_of(*[{}] * 4)
+    homes = [decoding(pool, demand(prompt(seed))).backend for seed in range(8)]
+    assert len(set(homes)) == 4
+    for seed in reversed(range(8)):
+        lease = decoding(pool, demand(prompt(seed) + prompt("more", 400)))
+        assert (lease.backend, lease.cached_tokens > 1600) == (homes[seed], True)
+        pool.release(lease, LATER)
+    pool.remove(homes[0])
+    pool.add(Backend(homes[0].id, 1, None), LATER)
+    assert pool.acquire(demand(prompt(0)), LATER).cached_tokens == 0
+
+
+def test_one_hot_prefix_spreads_over_the_fleet():
+    pool = pool_of(*[{}] * 4)
+    system = prompt("system", 32_000)
+    counts = Counter(decoding(pool, demand(system + prompt(n, 200))).backend for n in range(40))
+    assert len(counts) == 4
+    assert max(counts.values()) <= 15
+
+
+def test_namespaces_share_no_block():
+    assert not set(blocks_of(prompt(0), b"lora-a")) & set(blocks_of(prompt(0), b"lora-b"))
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 9000)), max_size=30))
+def test_the_index_stays_within_capacity_and_holds_only_prefixes(prompts):
+    index = PrefixIndex()
+    for seed, size in prompts:
+        index.add(blocks_of(prompt(seed, 9000)[:size]), 0.25, capacity=3000)
+        held = [ENDS[index.match(blocks_of(prompt(seed, 9000)))] / 4 for seed in range(4)]
+        assert sum(held) == index.tokens <= 3000
+
+
+def test_a_long_prompt_goes_only_where_it_fits():
+    pool = pool_of({"context": 2048}, {"context": 32_000})
+    assert {decoding(pool, demand(prompt(n, 20_000))).backend.id for n in range(5)} == {"1"}
+    assert decoding(pool, demand(prompt(0, 400_000))).backend.id == "1"
+    assert decoding(pool, demand(prompt(0, 400))).backend.id == "0"
+
+
+def test_an_unstreamed_prefill_is_released_by_the_clock():
+    pool = pool_of({})
+    backend = pool.acquire(demand(prompt(0, 40_000), streams=False), LATER).backend
+    assert backend.backlog(LATER) > backend.backlog(LATER + 0.2) > backend.backlog(LATER + 5) == 0
+    assert backend.outstanding_tokens == 200
+
+
+def test_answer_lengths_are_learned_whatever_max_tokens_says():
+    lengths = AnswerLengths()
+    for _ in range(30):
+        lengths.learn(30_000, 40)
+        lengths.learn(0, 2000)
+    assert lengths.expect(30_000) == pytest.approx(40, rel=0.25)
+    assert lengths.expect(0) == pytest.approx(2000, rel=0.1)
+    assert lengths.expect(5) == 5
+
+
+def test_foreign_load_is_avoided_without_herding():
+    pool = pool_of({}, {})
+    for _ in range(5):
+        note_load(pool.backends[0], running=10, waiting=0, ours=0)
+    chosen = [decoding(pool, demand(prompt(n))).backend.id for n in range(30)]
+    assert set(chosen[:8]) == {"1"}
+    assert Counter(chosen)["0"] == pytest.approx(10, abs=1)
+
+
+def test_a_restarted_replica_is_not_flooded():
+    pool = pool_of({}, {})
+    for number in range(60):
+        decoding(pool, demand(prompt(number, 400)))
+    pool.add(Backend("new", 1, None), LATER)
+    chosen = Counter(decoding(pool, demand(prompt(-n, 400))).backend.id for n in range(100, 130))
+    assert 5 < chosen["new"] < 20
+
+
+def served_order(*batches):
+    """Queue the demands behind one slot, and return them in the order that they get it."""
+    pool, leases = pool_of({"max_concurrency": 1}), []
+    for arrival, demands in enumerate(batches):
+        for each in demands:
+            pool.enqueue(Ticket(each, leases.append), LATER + arrival)
+        pool.dispatch(LATER + arrival)
+    for lease in leases:
+        pool.release(lease, LATER + len(batches))
+    return [lease.demand for lease in leases]
+
+
+def test_tenants_share_by_tokens():
+    long, short = Demand(900, 100, tenant=Tenant("a")), Demand(50, 50, tenant=Tenant("b"))
+    order = served_order([long] * 50, [short] * 500)[:110]
+    assert order.count(long) == pytest.approx(10, abs=1)
+
+
+def test_priority_passes_a_batch_which_still_does_not_starve():
+    batch, chat = Demand(100, 100, tenant=Tenant("a")), Demand(100, 100, tenant=Tenant("b", 32))
+    order = served_order([batch] * 50, [chat] * 200)
+    assert order[1:21] == [chat] * 20
+    assert 3 <= order[:200].count(batch) <= 8
+
+
+def test_short_requests_pass_a_long_one_but_only_for_a_while():
+    long, short = Demand(30_000, 100), Demand(100, 100)
+    order = served_order([short], [long], *[[short]] * 10)
+    assert 2 < order.index(long) < 8
+
+
+def simulated(rule, workload, count, pace=1.0, speeds=(1,) * 4):
+    requests = workloads.load(workload, count=count, pace=pace * len(speeds) / 8)
+    return Simulation(rule, Hardware(), speeds).run(requests)
+
+
+def test_a_replica_half_as_fast_gets_about_half_the_work():
+    outcomes = simulated("least_tokens", "reasoning", 400, speeds=(0.5, 1, 1, 1), pace=0.8)
+    tokens = Counter()
+    for outcome in outcomes:
+        tokens[outcome.replica] += outcome.answer_tokens
+    assert 0.35 < tokens["0"] / tokens["1"] < 0.7
+
+
+def test_on_conversations_it_beats_counting_requests():
+    ours, theirs = (
+        results.summarize(simulated(rule, "chat", 1200))
+        for rule in ("least_tokens", "least_requests")
+    )
+    assert ours["cached"] > 1.2 * theirs["cached"]
+    assert all(
+        ours[column] < theirs[column] for column in ("mean first", "mean whole", "p99 first")
+    )
