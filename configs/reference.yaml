@@ -2,9 +2,18 @@
 
 host: 127.0.0.1
 port: 8000                  # 0 picks a free one
-allow_anonymous: false      # must be true to listen beyond loopback
+api_keys: []                # strings, or mappings:
+# - key: ${TEAM_KEY}
+#   name: team
+#   priority: 0             # higher goes first
+allow_anonymous: false      # must be true to listen beyond loopback with no key
 state_dir: null             # logs and the URL; null: under XDG_STATE_HOME, one per instance
 waive: []                   # causes whose checks only warn, such as [shm-too-small]
+
+queue:                      # for requests that no replica has room for
+  max_requests: 20000
+  max_bytes: 2147483648
+  timeout: null             # seconds; null waits for as long as the fleet makes progress
 
 timeouts:                   # seconds
   start: 600                # for a starting replica that makes no progress
@@ -13,7 +22,8 @@ timeouts:                   # seconds
 models:                     # entries with the same name form one pool
   - model: Qwen/Qwen2.5-7B-Instruct  # a hub id, a folder or a file
     name: null              # what clients ask for; null: the model as written
-    policy: raw_tokens      # or least_requests, round_robin
+    policy: least_tokens    # or raw_tokens, least_requests, round_robin
+    max_concurrency: null   # requests on one replica at once
     hub: null               # huggingface, modelscope or none; null follows VLLM_USE_MODELSCOPE
 
     engine: auto            # vllm, sglang, lmdeploy, llamacpp, transformers or a profile's path

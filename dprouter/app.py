@@ -25,6 +25,7 @@ from dprouter.fleet.probes import make_client
 from dprouter.fleet.racing import race
 from dprouter.fleet.site import Site
 from dprouter.fleet.weights import Weights
+from dprouter.gateway.access import Access
 from dprouter.gateway.admin import AdminApi
 from dprouter.gateway.api import ModelApi
 from dprouter.gateway.relay import Relay
@@ -75,7 +76,7 @@ async def _serve(config: Config, path: Path | None, state_dir: Path) -> int:
         listener = stack.enter_context(listen(config))
         client = await stack.enter_async_context(make_client())
         weights = await stack.enter_async_context(contextlib.aclosing(Weights()))
-        fleet = Fleet(Site(state_dir, client, weights, Cards(inventory)))
+        fleet = Fleet(config, Site(state_dir, client, weights, Cards(inventory)))
         metrics = Metrics(fleet)
         relay = Relay(fleet, metrics)
         fleet.reconcile(config, plan)
@@ -83,7 +84,8 @@ async def _serve(config: Config, path: Path | None, state_dir: Path) -> int:
             stack.callback(asyncio.create_task(watch_gpus(fleet.on_xid)).cancel)
 
         url, token = _url_of(listener), secrets.token_urlsafe()
-        api, admin = ModelApi(fleet, relay), AdminApi(fleet, relay, metrics, token)
+        access = Access(config, token)
+        api, admin = ModelApi(fleet, relay, access), AdminApi(fleet, relay, metrics, access)
         await stack.enter_async_context(serving(listener, api, admin))
         instance = Instance(url, os.getpid(), str(path or ""), str(state_dir), token)
         stack.enter_context(published(instance))
@@ -130,5 +132,7 @@ async def _announce(fleet: Fleet, url: str) -> None:
     if path := probes.working_path:
         body = json.dumps(probes.example())
         curl = f"curl {url}{path} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+        if fleet.config.api_keys:
+            curl += ' -H "Authorization: Bearer $API_KEY"'
         log.info("Ready. Try it:\n\n  %s\n", curl)
     await asyncio.Future()

@@ -29,6 +29,12 @@ cpu:
     # Saved prompts would take up to 8 GiB of RAM for each replica. Slots still reuse a prefix.
     - [--cache-ram, "0"]
 
+metrics:
+  running: llamacpp:requests_processing
+  waiting: llamacpp:requests_deferred
+  kv_is_context_unless: [--no-kv-unified, -no-kvu]
+  slots: [/props, total_slots]
+
 checks:
   host: [--host]
   port: [--port]

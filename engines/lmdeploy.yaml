@@ -33,6 +33,10 @@ group:
     GLOO_SOCKET_IFNAME: lo
     NCCL_SOCKET_IFNAME: lo
 
+metrics:
+  running: lmdeploy:num_requests_running
+  waiting: lmdeploy:num_requests_waiting
+
 checks:
   host: [--server-name]
   port: [--server-port]

@@ -37,6 +37,11 @@ wire:
   # /health generates a token, which can take 20 s.
   health: /ready
 
+metrics:
+  running: sglang:num_running_reqs
+  waiting: sglang:num_queue_reqs
+  kv_tokens: sglang:max_total_num_tokens
+
 checks:
   host: [--host]
   port: [--port]

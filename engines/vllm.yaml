@@ -40,6 +40,12 @@ cpu:
     # By default every replica binds its threads to the same cores.
     VLLM_CPU_OMP_THREADS_BIND: nobind
 
+metrics:
+  running: vllm:num_requests_running
+  waiting: vllm:num_requests_waiting
+  kv_tokens: vllm:cache_config_info
+  kv_labels: [[kv_cache_size_tokens], [num_gpu_blocks, block_size]]
+
 checks:
   host: [--host]
   port: [--port]

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import resource
 import subprocess
 
 import httpx
@@ -12,6 +13,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 os.environ.pop("CUDA_VISIBLE_DEVICES", None)
 
 

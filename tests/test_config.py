@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dprouter.config import Config, ConfigError, ModelEntry, Timeouts, is_loopback, load_config
+from dprouter.config.section import Section
 
 ROOT = Path(__file__).parents[1]
 ENTRY = "models:\n  - model: org/m\n"
@@ -333,9 +334,13 @@ def test_the_reference_file_shows_the_defaults():
     assert reference == load_config(None, model=reference.models[0].model)
 
 
+def sections(base=Section):
+    return [found for child in base.__subclasses__() for found in (child, *sections(child))]
+
+
 def test_the_reference_file_and_the_docs_name_every_key():
-    keys = {*Config.known_keys(), *Timeouts.known_keys(), *ModelEntry.known_keys()}
+    keys = {key for section in sections() for key in section.known_keys()}
     reference = (ROOT / "configs/reference.yaml").read_text()
     rows = re.findall(r"(?m)^\| `(\w[\w.]*)` \|", (ROOT / "docs/configuration.md").read_text())
-    assert set(re.findall(r"(?m)^[ -]*(\w+):", reference)) == keys
+    assert set(re.findall(r"(?m)^[ #-]*(\w+):", reference)) == keys
     assert {key for row in rows for key in row.split(".")} == keys

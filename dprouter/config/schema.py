@@ -9,6 +9,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 from dprouter.config import values
 from dprouter.config.engines import Engine
 from dprouter.config.gpus import Cards, GpuGroups, Gpus
+from dprouter.config.keys import ApiKeys
 from dprouter.config.launch import Args, Command, Env, Executable, ServerCommand
 from dprouter.config.mistakes import ConfigError, Location, Mistake, Origins, nearest
 from dprouter.config.section import Section, Written
@@ -21,6 +22,12 @@ _REPLACED_BY_COMMAND = ("executable", "args", "max_model_len")
 class Timeouts(Section):
     start: values.Seconds = Field(default=600.0, gt=0)
     drain: values.Seconds = 120.0
+
+
+class Queue(Section):
+    max_requests: int = Field(default=20_000, ge=0)
+    max_bytes: values.Count = 2 * 2**30
+    timeout: values.Seconds | None = None
 
 
 def _group_size(parsed: Written) -> int:
@@ -64,7 +71,8 @@ class ModelEntry(_Launch):
     model: values.Model | None = None
     name: values.Name = ""  # always filled: the model as written, unless given
     engine: Engine = "auto"
-    policy: values.Policy = "raw_tokens"
+    policy: values.Policy = "least_tokens"
+    max_concurrency: values.Count | None = None
     urls: values.Urls = ()
 
     @property
@@ -93,10 +101,13 @@ class ModelEntry(_Launch):
 
 
 class Config(Section):
-    allow_anonymous: bool = False  # above `host`, whose validator reads it
+    # These two are above `host`, whose validator reads them.
+    api_keys: ApiKeys = ()
+    allow_anonymous: bool = False
     host: values.Host = "127.0.0.1"
     port: values.Port = 8000
     state_dir: values.AbsolutePath | None = None
+    queue: Queue = Queue()
     timeouts: Timeouts = Timeouts()
     waive: values.Causes = ()
     models: tuple[ModelEntry, ...] = ()
@@ -110,10 +121,11 @@ class Config(Section):
     @field_validator("host")
     @classmethod
     def _exposed_on_purpose(cls, host: str, info: ValidationInfo) -> str:
-        if not values.is_loopback(host) and info.data.get("allow_anonymous") is False:
+        is_open = info.data.get("api_keys") == () and info.data.get("allow_anonymous") is False
+        if is_open and not values.is_loopback(host):
             raise ValueError(
-                "anyone who can reach this address could use the models; to accept that, "
-                'set "allow_anonymous: true" or DPROUTER_ALLOW_ANONYMOUS=true'
+                'anyone who can reach this address could use the models; set "api_keys", or '
+                'accept that with "allow_anonymous: true" or DPROUTER_ALLOW_ANONYMOUS=true'
             )
         return host
 

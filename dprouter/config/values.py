@@ -82,7 +82,7 @@ def default_hub() -> "Hub":
 
 
 _Hub = Literal["huggingface", "modelscope", "none"]
-_Policy = Literal["raw_tokens", "least_requests", "round_robin"]
+_Policy = Literal["least_tokens", "raw_tokens", "least_requests", "round_robin"]
 
 Hub = Annotated[_Hub, _one_of(_Hub)]
 Policy = Annotated[_Policy, _one_of(_Policy)]

@@ -14,13 +14,15 @@ from dprouter.fleet.replica import Replica
 from dprouter.fleet.site import Site
 from dprouter.fleet.states import State
 from dprouter.gpus.events import Xid
+from dprouter.routing.policies import POLICIES
 from dprouter.routing.pool import Pool
 
 log = logging.getLogger("dprouter")
 
 
 class Fleet:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, config: Config, site: Site) -> None:
+        self.config = config
         self.site = site
         self.pools: dict[str, Pool[Endpoint]] = {}
         self.replicas: dict[str, Replica] = {}
@@ -33,7 +35,7 @@ class Fleet:
         self.site.preflight.expect(plan)
         self.site.cards.named = {g.uuid for s in plan if not s.slot.floating for g in s.slot.gpus}
         for spec in plan:
-            pool = self.pools.setdefault(spec.entry.name, Pool(spec.entry.policy))
+            pool = self.pools.setdefault(spec.entry.name, Pool(POLICIES[spec.entry.policy]))
             self.replicas[spec.id] = Replica(spec, pool, self.site, self._changed.set)
             self.replicas[spec.id].start()
 
@@ -58,7 +60,9 @@ class Fleet:
 
         log.info("%s: %s, as asked", replica.spec.id, "restarting" if restart else "draining")
         replica.stop_admitting()
-        self._orders[replica.spec.id] = asyncio.create_task(carry_out())
+        self._orders[replica.spec.id] = asyncio.create_task(
+            carry_out(), name="restart" if restart else "drain"
+        )
 
     def on_xid(self, event: Xid) -> None:
         reaction = xid_reaction(event.xid)
@@ -97,6 +101,18 @@ class Fleet:
         replicas = self.replicas.values()
         awaits_reset = self.site.cards.retired and any(r.has_served for r in replicas)
         return all(r.state is State.FAILED for r in replicas) and not awaits_reset
+
+    def expects_to_serve(self, name: str) -> bool:
+        """Whether requests should wait. Before the first start they don't: it can take an hour."""
+        pool = self.pools.get(name)
+        return bool(pool and pool.has_served) and any(
+            replica.is_coming or self._is_being_restarted(replica)
+            for replica in self.replicas_of(name)
+        )
+
+    def _is_being_restarted(self, replica: Replica) -> bool:
+        order = self._orders.get(replica.spec.id)
+        return order is not None and not order.done() and order.get_name() == "restart"
 
     def why_unavailable(self, name: str) -> str:
         def describe(replica: Replica) -> str:

@@ -64,12 +64,26 @@ class Probes:
         # A server with no such route has still answered.
         return Health.WELL if reply.status_code < 500 else Health.UNWELL
 
-    async def listed_models(self) -> list[str]:
+    async def get_json(self, path: str) -> Any:
         try:
-            reply = await self._client.get(self.endpoint.url + "/v1/models")
-            return [str(model["id"]) for model in reply.json()["data"]]
-        except (httpx.HTTPError, ValueError, LookupError, TypeError):
-            return []
+            return (await self._client.get(self.endpoint.url + path)).json()
+        except (httpx.HTTPError, ValueError):
+            return None
+
+    async def listed_models(self) -> dict[str, dict[str, Any]]:
+        try:
+            return {
+                str(model["id"]): model for model in (await self.get_json("/v1/models"))["data"]
+            }
+        except (LookupError, TypeError):
+            return {}
+
+    async def metrics(self) -> str:
+        try:
+            reply = await self._client.get(self.endpoint.url + "/metrics", follow_redirects=True)
+        except httpx.HTTPError:
+            return ""
+        return reply.text if reply.is_success else ""
 
     async def warm_up(self) -> bool:
         """Return whether the engine answers a real request. Raise if it never will."""

@@ -35,6 +35,19 @@ class Wire(_Section, frozen=True):
     stream_usage: bool = True
 
 
+class Gauges(_Section, frozen=True):
+    """Where the engine tells its size and load. Most are names of metrics."""
+
+    running: str | None = None
+    waiting: str | None = None
+    kv_tokens: str | None = None
+    # If the size is in that metric's labels: lists of labels to multiply, the preferred first.
+    kv_labels: tuple[tuple[str, ...], ...] = ()
+    # If all requests share a cache of one context length: the flags that change that.
+    kv_is_context_unless: tuple[str, ...] = ()
+    slots: tuple[str, str] | None = None  # a route, and the field of its reply
+
+
 class Profile(_Section, frozen=True):
     name: str
     program: str
@@ -47,6 +60,7 @@ class Profile(_Section, frozen=True):
     group: Settings = Settings()  # added to `gpu` for a replica with several
     cpu: Settings = Settings()
     wire: Wire = Wire()
+    metrics: Gauges = Gauges()
     checks: Traits = Traits()
 
     @classmethod

@@ -32,7 +32,7 @@ class RemoteEngine:
                 await asyncio.sleep(1)
         listed, entry = await self.probes.listed_models(), self.spec.entry
         known_as = next((name for name in (entry.name, entry.model) if name in listed), None)
-        only_one = listed[0] if len(listed) == 1 else None
+        only_one = next(iter(listed)) if len(listed) == 1 else None
         self.probes.endpoint.model = known_as or only_one or entry.model or entry.name
         await until_warm(self.probes)
 

@@ -14,6 +14,7 @@ from dprouter.diagnosis.catalog import Reaction, finding_for, reaction_to
 from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.health import Engine, HealthWatch
+from dprouter.fleet.load import LoadWatch, measure_capacity
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.racing import race
 from dprouter.fleet.runs import ready_engine
@@ -30,6 +31,7 @@ _FIRST_BACKOFF = 0.5
 # An engine that ran this long, or answered this many, was not in a crash loop.
 _STABLE_SECONDS = 60.0
 _STABLE_ANSWERS = 10
+_PATIENCE = 30.0
 _EXPLAIN_AGAIN_AFTER = 300.0
 
 
@@ -52,10 +54,29 @@ class Replica:
         self._interruptions: asyncio.Queue[Finding] = asyncio.Queue()
         self._stopping = False
         self._crashes = 0
+        self._last_served = time.monotonic()
+
+    @property
+    def is_coming(self) -> bool:
+        """Whether a request that waits for this replica has reason to."""
+        if self.state in (State.STOPPED, State.FAILED, State.DRAINING):
+            return False
+        if self.backend or (self.state is not State.WAITING and not self.spec.url):
+            return True
+        # Nothing says when a card will be free, or when a URL will answer again.
+        return time.monotonic() - self._last_served < _PATIENCE
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
         return () if self.spec.slot.floating and not self.engine else self.last_gpus
+
+    @property
+    def outstanding_tokens(self) -> int:
+        """As its pool's policy counts them."""
+        if self.backend is None:
+            return 0
+        is_raw = self.spec.entry.policy == "raw_tokens"
+        return self.backend.raw_tokens if is_raw else self.backend.outstanding_tokens
 
     def start(self) -> None:
         self._crashes, self._stopping = 0, False
@@ -150,19 +171,23 @@ class Replica:
 
     async def _serve(self, engine: Engine) -> Finding:
         endpoint = engine.probes.endpoint
-        backend = self.backend = Backend(self.spec.id, self.restarts.total(), endpoint)
-        self._pool.backends.append(backend)
-        self.has_served, since = True, time.monotonic()
+        capacity = await measure_capacity(self.spec, engine.probes)
+        since = time.monotonic()
+        backend = self.backend = Backend(self.spec.id, self.restarts.total(), endpoint, capacity)
+        self._pool.add(backend, asyncio.get_running_loop().time())
+        self.has_served = True
         self._tell(Event.ANSWERED)
         failure = finding_for("killed", "The engine was stopped.")
         try:
             health = HealthWatch(engine, backend, self._tell)
-            await race(self._raise_interruption(), engine.watch(), health.run())
+            load = LoadWatch(self.spec.profile.metrics, engine.probes, backend)
+            await race(self._raise_interruption(), engine.watch(), health.run(), load.run())
         except Problem as problem:
             failure = failure if self._stopping else problem.finding
         finally:
             self._tell(Event.MISSED_CHECK)
-            self._pool.backends.remove(backend)
+            self._pool.remove(backend)
+            self._last_served = time.monotonic()
             self.backend = None
             failure = endpoint.inquest.close(failure)
         if time.monotonic() - since > _STABLE_SECONDS or backend.answered >= _STABLE_ANSWERS:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import hmac
-
 import msgspec
 from aiohttp import web
 
 from dprouter.fleet.fleet import Fleet
+from dprouter.gateway.access import Access
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.relay import Relay
 from dprouter.telemetry.metrics import CONTENT_TYPE, Metrics
@@ -15,8 +14,8 @@ from dprouter.telemetry.status import fleet_status
 
 
 class AdminApi:
-    def __init__(self, fleet: Fleet, relay: Relay, metrics: Metrics, token: str) -> None:
-        self._credential = f"Bearer {token}".encode()
+    def __init__(self, fleet: Fleet, relay: Relay, metrics: Metrics, access: Access) -> None:
+        self._access = access
         self._fleet = fleet
         self._relay = relay
         self._metrics = metrics
@@ -43,6 +42,8 @@ class AdminApi:
         return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE})
 
     async def _status(self, request: web.Request) -> web.Response:
+        if not self._access.is_admin(request):
+            self._access.caller(request)
         return web.json_response(body=msgspec.json.encode(fleet_status(self._fleet)))
 
     async def _order(self, request: web.Request) -> web.Response:
@@ -55,8 +56,7 @@ class AdminApi:
         return web.json_response({"id": replica.spec.id, "restarts": replica.restarts.total()})
 
     def _require_admin(self, request: web.Request) -> None:
-        given = request.headers.get("Authorization", "").encode(errors="replace")
-        if not hmac.compare_digest(given, self._credential):
+        if not self._access.is_admin(request):
             message = "This needs the admin token, which is in the gateway's state folder."
             raise ApiError(401, message, "admin_token_required")
         if not self._relay.admitting:

@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from dprouter.fleet.fleet import Fleet
+from dprouter.gateway.access import Access
 from dprouter.gateway.body import Body
 from dprouter.gateway.call import ROUTES, Call, Route
 from dprouter.gateway.errors import ApiError
@@ -19,7 +20,8 @@ MAX_BODY = 128 * 2**20
 
 
 class ModelApi:
-    def __init__(self, fleet: Fleet, relay: Relay) -> None:
+    def __init__(self, fleet: Fleet, relay: Relay, access: Access) -> None:
+        self._access = access
         self._fleet = fleet
         self._relay = relay
         self._created = int(time.time())
@@ -29,11 +31,14 @@ class ModelApi:
         return [*calls, web.get("/v1/models", self._models)]
 
     async def _call(self, route: Route, request: web.Request) -> web.StreamResponse:
+        caller = self._access.caller(request)
         body = Body(await request.read())
-        call = Call(_new_request_id(), route, body, self._pool_name(body))
+        name = self._pool_name(body)
+        call = Call(_new_request_id(), route, body, caller, name, self._fleet.pools[name])
         return await self._relay.answer(request, call)
 
     async def _models(self, request: web.Request) -> web.Response:
+        self._access.caller(request)
         models = [
             {"id": name, "object": "model", "created": self._created, "owned_by": "dprouter"}
             for name in self._fleet.pools

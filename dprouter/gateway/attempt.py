@@ -10,7 +10,7 @@ from dprouter.fleet.endpoint import Endpoint
 from dprouter.gateway.call import Call
 from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError, engine_error
-from dprouter.gateway.events import EventFilter
+from dprouter.gateway.events import EventFilter, Usage, usage_in
 from dprouter.gateway.pacer import Pacer
 from dprouter.gateway.upstream import Connection, Upstreams
 from dprouter.routing.ledger import Lease
@@ -41,6 +41,7 @@ class Attempt:
         self._commit_timer: asyncio.TimerHandle | None = None
         self._client_behind = False
         self.events: EventFilter | None = None
+        self.usage: Usage | None = None
         self.headers = {"x-request-id": call.id, "x-dprouter-replica": lease.backend.id}
 
     async def run(self, upstreams: Upstreams) -> web.Response | None:
@@ -84,6 +85,7 @@ class Attempt:
                 raise self.events.error or self._broken("stopped before the end of its answer")
             if self._client.response is None:
                 await self._client.commit(self.headers)
+            self.usage = self.events.usage
             return None
         if not self._whole:
             raise self._broken("closed the connection before it had answered")
@@ -93,6 +95,7 @@ class Attempt:
             raise engine_error(body, self._status)
         if self._status >= 300 or self._client.response is not None:
             raise self._broken(f"gave an unexpected reply, with status {self._status}")
+        self.usage = usage_in(body)
         content_type = self._reply_headers.get(b"content-type", b"application/json")
         return web.Response(
             status=self._status,
@@ -114,7 +117,11 @@ class Attempt:
         if self.events is None:
             self._body.append(data)
         elif events := self.events.feed(data):
-            self._lease.progress(self._loop.time())
+            lease, now = self._lease, self._loop.time()
+            if not lease.generated:
+                lease.first_token(now)
+                self._call.pool.dispatch(now)
+            lease.progress(events.count(b"\n\n"), now)
             if not self._client.write(self._endpoint.rename(events)):
                 self._wait_for_client()
             elif self._pacer.should_pause():

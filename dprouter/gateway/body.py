@@ -37,9 +37,6 @@ class Body:
         except (ValueError, RecursionError):
             return None
 
-    def size_of(self, *names: str) -> int:
-        return sum(len(self.fields[name]) for name in names if name in self.fields)
-
     def with_fields(self, changes: Mapping[str, Any]) -> bytes:
         if not changes:
             return self.data

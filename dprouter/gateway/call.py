@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from dprouter.fleet.endpoint import Endpoint
+from dprouter.gateway.access import Caller
 from dprouter.gateway.body import Body
-from dprouter.routing.ledger import Demand
+from dprouter.gateway.prompt import read_prompt
+from dprouter.routing.demand import Demand
+from dprouter.routing.pool import Pool
+from dprouter.routing.prefix import blocks_of
 
-_BYTES_PER_TOKEN = 4
-_ASSUMED_MAX_TOKENS = 512
+# The engine refuses absurd figures. These only keep them out of the ledger.
+_MAX_N = 1024
+_MAX_ANSWER = 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,27 +34,39 @@ ROUTES = (
 
 
 class Call:
-    __slots__ = ("body", "choices", "id", "model", "route", "stream", "stream_options")
-
-    def __init__(self, id: str, route: Route, body: Body, model: str) -> None:
+    def __init__(
+        self, id: str, route: Route, body: Body, caller: Caller, model: str, pool: Pool[Endpoint]
+    ) -> None:
         self.id = id
         self.route = route
         self.body = body
+        self.caller = caller
         self.model = model
+        self.pool = pool
+        self.prompt = read_prompt(body, route.prompt_fields)
         self.stream = route.generates and bool(body.get("stream", bool))
         self.stream_options: dict[str, Any] = body.get("stream_options", dict) or {}
-        self.choices = max(body.get("n", int) or 1, 1)
-
-    @property
-    def wants_usage(self) -> bool:
-        return bool(self.stream_options.get("include_usage"))
+        self.wants_usage = bool(self.stream_options.get("include_usage"))
+        self.choices = self.prompt.sequences * _clamp(body.get("n", int) or 1, 1, _MAX_N)
+        limit = body.get("max_completion_tokens", int) or body.get("max_tokens", int)
+        self.max_tokens = _clamp(limit or 0, 0, _MAX_ANSWER)
 
     def demand(self) -> Demand:
-        prompt_tokens = self.body.size_of(*self.route.prompt_fields) // _BYTES_PER_TOKEN + 1
-        if not self.route.generates:
-            return Demand(prompt_tokens, 0)
-        limit = self.body.get("max_completion_tokens", int) or self.body.get("max_tokens", int)
-        return Demand(prompt_tokens, self.choices * max(limit or _ASSUMED_MAX_TOKENS, 1))
+        prompt, generates = self.prompt, self.route.generates
+        tokens = self.pool.estimator.estimate(prompt.measure)
+        namespace = b"%b %b" % (self.model.encode(), self.body.fields.get("cache_salt", b""))
+        return Demand(
+            prompt_tokens=tokens,
+            answer_tokens=self.pool.answer_lengths.expect(self.max_tokens) if generates else 0,
+            max_tokens=self.max_tokens,
+            prompts=max(prompt.sequences, 1),
+            answers=self.choices if generates else 0,
+            streams=self.stream,
+            blocks=blocks_of(prompt.text, namespace) if generates else (),
+            tokens_per_byte=tokens / (len(prompt.text) + 1),
+            size=len(self.body.data),
+            tenant=self.caller.tenant,
+        )
 
     def encode_for(self, endpoint: Endpoint) -> tuple[bytes, bytes]:
         """Return the head and the body of the HTTP request that asks `endpoint` for this."""
@@ -67,3 +84,7 @@ class Call:
             f"X-Request-Id: {self.id}\r\n\r\n"
         )
         return head.encode(), body
+
+
+def _clamp(value: int, least: int, most: int) -> int:
+    return max(least, min(value, most))

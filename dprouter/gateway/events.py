@@ -44,7 +44,19 @@ class Event(msgspec.Struct):
     object: str | None = None
 
 
+class _Reply(msgspec.Struct):
+    usage: Usage | None = None
+
+
+_decode_reply = msgspec.json.Decoder(_Reply).decode
 _decode_event = msgspec.json.Decoder(Event).decode
+
+
+def usage_in(reply: bytes) -> Usage | None:
+    try:
+        return _decode_reply(reply).usage
+    except (ValueError, RecursionError):
+        return None
 
 
 def payload_of(event: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Sees a call through: one attempt after another, until the client has an answer or an error."""
+"""The calls that are open: letting them in, writing their endings, and cutting them off."""
 
 from __future__ import annotations
 
@@ -7,25 +7,18 @@ import asyncio
 from aiohttp import web
 
 from dprouter.fleet.fleet import Fleet
-from dprouter.fleet.inquest import Suspect
-from dprouter.gateway.attempt import Attempt
 from dprouter.gateway.call import Call
 from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.events import DONE
-from dprouter.gateway.pacer import Pacer
-from dprouter.gateway.upstream import Upstreams
+from dprouter.gateway.exchange import Exchange, Services
+from dprouter.gateway.waiting import WaitingRoom
 from dprouter.telemetry.metrics import Metrics
-
-_CLIENT_LEFT = 499
 
 
 class Relay:
     def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
-        self._fleet = fleet
-        self._metrics = metrics
-        self._upstreams = Upstreams()
-        self._pacer = Pacer()
+        self._services = Services(WaitingRoom(fleet), metrics)
         self._open_calls: set[asyncio.Timeout] = set()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -55,7 +48,7 @@ class Relay:
         for deadline in self._open_calls:
             deadline.reschedule(0)
         await self._idle.wait()
-        self._upstreams.close()
+        self._services.upstreams.close()
 
     async def _until_cut_off(self, call: Call, client: ClientStream) -> web.Response | None:
         deadline = asyncio.timeout(None)
@@ -63,48 +56,13 @@ class Relay:
         self._idle.clear()
         try:
             async with deadline:
-                return await self._attempt_in_turn(call, client)
+                return await Exchange(call, client, self._services).run()
         except TimeoutError:
             raise _shutting_down() from None
         finally:
             self._open_calls.remove(deadline)
             if not self._open_calls:
                 self._idle.set()
-
-    async def _attempt_in_turn(self, call: Call, client: ClientStream) -> web.Response | None:
-        clock = asyncio.get_running_loop().time
-        pool, demand = self._fleet.pools[call.model], call.demand()
-        tried: list[str] = []
-        failure = None
-        while len(tried) < 2 and (lease := pool.acquire(demand, avoid=tried)):
-            attempt = Attempt(call, lease, client, self._pacer)
-            began, status = clock(), _CLIENT_LEFT
-            try:
-                response = await attempt.run(self._upstreams)
-                status = 200
-                return response
-            except ApiError as error:
-                status, failure = error.status, error
-                error.headers |= attempt.headers
-                if not error.is_engine_fault:
-                    raise
-                inquest = lease.backend.target.inquest
-                if attempt.events and attempt.events.started:
-                    inquest.report()
-                    raise
-                inquest.report(Suspect(call.id, demand.prompt_tokens))
-                lease.release(answered=False)
-                await inquest.verdict()
-                if inquest.culprit == call.id:
-                    message = "This request ran the engine out of memory. Send a shorter prompt."
-                    raise ApiError(400, message, "request_kills_engine") from None
-                tried.append(lease.backend.id)
-            finally:
-                lease.release(answered=status == 200)
-                self._metrics.count(call.model, lease.backend.id, status, clock() - began)
-        raise failure or ApiError(
-            503, self._fleet.why_unavailable(call.model), "no_replica_ready", retry_after=5
-        )
 
 
 def _shutting_down() -> ApiError:

@@ -69,7 +69,7 @@ class _FleetCollector(Collector):
             labels, backend = [replica.spec.entry.name, id], replica.backend
             for possible in State:
                 state.add_metric([*labels, possible], replica.state is possible)
-            tokens.add_metric(labels, backend.outstanding_tokens if backend else 0)
+            tokens.add_metric(labels, replica.outstanding_tokens)
             requests.add_metric(labels, len(backend.leases) if backend else 0)
             # The usual cause starts at zero, so that its first increase can be seen.
             for cause, count in {"engine-crash": 0, **replica.restarts}.items():

@@ -11,8 +11,12 @@ from dprouter.fleet.replica import Replica
 def fleet_status(fleet: Fleet) -> dict[str, Any]:
     return {
         "models": [
-            {"name": name, "queued": 0, "replicas": list(map(_describe, fleet.replicas_of(name)))}
-            for name in fleet.pools
+            {
+                "name": name,
+                "queued": pool.queue.count,
+                "replicas": list(map(_describe, fleet.replicas_of(name))),
+            }
+            for name, pool in fleet.pools.items()
         ]
     }
 
@@ -24,7 +28,7 @@ def _describe(replica: Replica) -> dict[str, Any]:
         "state": replica.state,
         "pid": replica.engine and replica.engine.pid,
         "gpus": [gpu.index for gpu in replica.gpus],
-        "outstanding_tokens": backend.outstanding_tokens if backend else 0,
+        "outstanding_tokens": replica.outstanding_tokens,
         "requests": len(backend.leases) if backend else 0,
         "restarts": replica.restarts.total(),
         "last_failure": replica.last_failure,

@@ -98,7 +98,9 @@ class Gateway:
         self.write_config(config)
         self.program = program
         self.env = os.environ | {"XDG_STATE_HOME": str(folder.parent / "state")} | dict(env)
-        self.headers = {}
+        first_key = next(iter(config.get("api_keys", ())), None)
+        first_key = first_key["key"] if isinstance(first_key, dict) else first_key
+        self.headers = {"Authorization": f"Bearer {first_key}"} if first_key else {}
         with (folder / "output").open("w") as output:
             self.process = subprocess.Popen(
                 [*program, "serve", self.config, *flags],

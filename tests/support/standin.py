@@ -28,6 +28,7 @@ from aiohttp import web
 
 _KNOWN_TO_TRANSFORMERS = {"model", "messages", "prompt", "stream", "stream_options", "max_tokens"}
 _KNOWN_TO_TRANSFORMERS |= {"temperature", "stop", "standin"}
+_REPORTED = ("active", "most_active", "cancelled", "words", "scrapes", "seen")
 _STUBBORN = "trap '' TERM INT HUP; while :; do sleep 600; done"
 
 
@@ -68,7 +69,8 @@ class Engine:
         self.next_fault = None  # for whichever stream is about to send a word
         self.drop_reused = False  # close a kept-alive connection as a request arrives on it
         self.seen, self.connections = [], set()
-        self.active = self.cancelled = self.words = 0
+        self.active = self.most_active = self.cancelled = self.words = self.scrapes = 0
+        self.foreign = 0  # requests from other clients, as its metrics tell
         self.core = subprocess.Popen(["sleep", "3600"]) if options.core else None
         if options.fork:
             subprocess.Popen(["sh", "-c", _STUBBORN])
@@ -79,6 +81,7 @@ class Engine:
         app.router.add_get("/control", self.report)
         app.router.add_post("/control", self.control)
         app.router.add_get("/health", self.check_health)
+        app.router.add_get("/metrics", self.metrics)
         app.router.add_get("/v1/models", self.models)
         app.router.add_post("/v1/chat/completions", self.complete)
         app.router.add_post("/v1/completions", self.complete)
@@ -98,7 +101,7 @@ class Engine:
         return {"error": {"message": failure.message, "type": "Error", "code": failure.status}}
 
     async def report(self, request):
-        facts = {name: getattr(self, name) for name in ("active", "cancelled", "words", "seen")}
+        facts = {name: getattr(self, name) for name in _REPORTED}
         facts |= {
             "argv": sys.argv[1:],
             "env": dict(os.environ),
@@ -119,6 +122,17 @@ class Engine:
     async def check_health(self, request):
         await asyncio.sleep(self.health_delay)
         return web.Response(status=self.health)
+
+    async def metrics(self, request):
+        self.scrapes += 1
+        samples = {
+            "num_requests_running": self.active + self.foreign,
+            "num_requests_waiting": 0,
+            "generation_tokens_total": self.words,
+        }
+        if self.options.kv_tokens:
+            samples[f'cache_config_info{{kv_cache_size_tokens="{self.options.kv_tokens}"}}'] = 1
+        return web.Response(text="".join(f"vllm:{name} {n}\n" for name, n in samples.items()))
 
     async def models(self, request):
         return web.json_response({"data": [{"id": self.model}]})
@@ -162,6 +176,7 @@ class Engine:
         except (LookupError, TypeError, AttributeError) as error:
             raise Failure(400, f"Malformed request: {error!r}") from None
         self.active += 1
+        self.most_active = max(self.most_active, self.active)
         try:
             return await (completion.stream() if body.get("stream") else completion.whole())
         except (asyncio.CancelledError, ConnectionError):
@@ -289,6 +304,7 @@ def parse_options():
     parser.add_argument("--name", "--served-model-name", "--alias", "--model-name")
     parser.add_argument("--dialect", default="vllm")
     parser.add_argument("--context", "--max-model-len", type=int, default=10**9)
+    parser.add_argument("--kv-tokens", type=int)
     parser.add_argument("--delay", type=float, default=0)
     parser.add_argument("--embeddings-only", action="store_true")
     parser.add_argument("--core", action="store_true", help="generate in a child, like vLLM")

@@ -1,0 +1,38 @@
+"""API keys: each is a string, or a mapping that says more about its holder."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from dprouter.config import values
+from dprouter.config.section import Section
+from dprouter.config.text import text
+
+
+def _secret(value: object) -> str:
+    key = text(value)
+    if not (key.isascii() and key.isprintable()) or " " in key:
+        raise ValueError("should be printable ASCII with no spaces, to fit in a header")
+    return key
+
+
+class ApiKey(Section):
+    key: Annotated[str, BeforeValidator(_secret)] = Field(repr=False)
+    name: values.Name | None = None
+    priority: int = 0
+
+
+def _as_mappings(value: object) -> object:
+    items = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(items, list | tuple):
+        return items
+    return [item if isinstance(item, dict | ApiKey) else {"key": item} for item in items]
+
+
+def _distinct(keys: tuple[ApiKey, ...]) -> tuple[ApiKey, ...]:
+    if len({entry.key for entry in keys}) < len(keys):
+        raise ValueError("lists a key more than once")
+    return keys
+
+
+ApiKeys = Annotated[tuple[ApiKey, ...], BeforeValidator(_as_mappings), AfterValidator(_distinct)]

@@ -1,0 +1,95 @@
+"""What an engine says of its own size and load."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import re
+from typing import Any
+
+from dprouter.fleet.endpoint import Endpoint
+from dprouter.fleet.plan import ReplicaSpec
+from dprouter.fleet.probes import Probes
+from dprouter.fleet.profile import Gauges
+from dprouter.routing.ledger import Backend, Capacity
+from dprouter.routing.room import note_load
+
+# Asked more often than once a second, llama-server stops noticing clients that have left.
+SCRAPE_INTERVAL = 2.0
+
+
+def total(exposition: str, metric: str | None) -> float | None:
+    """Sum a metric's samples. Parsing all of vLLM's exposition would take milliseconds."""
+    if metric is None:
+        return None
+    pattern = rf"\n{re.escape(metric)}(?:\{{.*\}})? +([0-9.e+]+)"
+    with contextlib.suppress(ValueError):
+        values = [float(value) for value in re.findall(pattern, "\n" + exposition)]
+        return sum(values) if values and math.isfinite(sum(values)) else None
+    return None
+
+
+def kv_tokens_in(exposition: str, gauges: Gauges) -> int | None:
+    # Each rank of a group reports the same size, so one sample is enough.
+    found = re.search(rf"^{re.escape(gauges.kv_tokens or '')}\b.*", exposition, re.MULTILINE)
+    sample = found[0] if found else ""
+    if not gauges.kv_labels:
+        return _positive(total(sample, gauges.kv_tokens))
+    labels = dict(re.findall(r'(\w+)="(\d+)"', sample))
+    for factors in gauges.kv_labels:
+        if all(factor in labels for factor in factors):
+            return _positive(math.prod(int(labels[factor]) for factor in factors))
+    return None
+
+
+async def measure_capacity(spec: ReplicaSpec, probes: Probes) -> Capacity:
+    gauges, entry = spec.profile.metrics, spec.entry
+    listed = (await probes.listed_models()).get(probes.endpoint.model, {})
+    stated = _positive(listed.get("max_model_len")) or _positive(_field(listed, "meta", "n_ctx"))
+    context = stated or entry.max_model_len
+    kv_tokens = kv_tokens_in(await probes.metrics(), gauges) if gauges.kv_tokens else None
+    launched_by_profile = not (spec.url or entry.command)
+    if launched_by_profile and (opt_outs := gauges.kv_is_context_unless):
+        kv_tokens = None if set(opt_outs) & set(entry.args) else context
+    slots = None
+    if gauges.slots:
+        path, name = gauges.slots
+        slots = _positive(_field(await probes.get_json(path), name))
+    return Capacity(kv_tokens, context, slots, entry.max_concurrency)
+
+
+class LoadWatch:
+    def __init__(self, gauges: Gauges, probes: Probes, backend: Backend[Endpoint]) -> None:
+        self._gauges = gauges
+        self._probes = probes
+        self._backend = backend
+
+    async def run(self) -> None:
+        while self._gauges.running:
+            await self._scrape()
+            await asyncio.sleep(SCRAPE_INTERVAL)
+        await asyncio.Future()
+
+    async def _scrape(self) -> None:
+        backend, gauges = self._backend, self._gauges
+        ours = backend.sequences
+        exposition = await self._probes.metrics()
+        running = total(exposition, gauges.running)
+        if running is None:  # no figure is better than a stale one
+            backend.foreign, backend.admission_limit = 0, None
+            return
+        waiting = total(exposition, gauges.waiting) or 0
+        note_load(
+            backend, running=int(running), waiting=int(waiting), ours=max(ours, backend.sequences)
+        )
+
+
+def _field(value: Any, *path: str) -> Any:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def _positive(value: Any) -> int | None:
+    return int(value) if isinstance(value, int | float) and value >= 1 else None

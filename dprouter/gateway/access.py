@@ -1,0 +1,63 @@
+"""Who is calling."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from dprouter.config import Config
+from dprouter.gateway.errors import ApiError
+from dprouter.routing.demand import Tenant
+
+# Each step of priority gets this many times the share of the one below, which so never starves.
+_PRIORITY_WEIGHT = 32.0
+_PRIORITY_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Caller:
+    tenant: Tenant
+
+
+_ANONYMOUS = Caller(Tenant("anonymous"))
+
+
+def _digest(key: str) -> bytes:
+    """Only digests are compared, so the time that takes says nothing of a key."""
+    return hashlib.blake2b(key.encode(errors="replace"), digest_size=32).digest()
+
+
+def presented_key(request: web.BaseRequest) -> str:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+class Access:
+    def __init__(self, config: Config, admin_token: str) -> None:
+        self._admin = _digest(admin_token)
+        self._callers: dict[bytes, Caller] = {}
+        self.apply(config)
+
+    def apply(self, config: Config) -> None:
+        priorities = sorted({entry.priority for entry in config.api_keys})
+        callers = {}
+        for number, entry in enumerate(config.api_keys):
+            step = min(priorities.index(entry.priority), _PRIORITY_STEPS)
+            tenant = Tenant(entry.name or f"key-{number}", _PRIORITY_WEIGHT**step)
+            callers[_digest(entry.key)] = Caller(tenant)
+        self._callers = callers
+
+    def caller(self, request: web.BaseRequest) -> Caller:
+        if not self._callers:
+            return _ANONYMOUS
+        for key in (presented_key(request), request.headers.get("x-api-key", "")):
+            if caller := self._callers.get(_digest(key)):
+                return caller
+        error = ApiError(401, "A valid API key is needed.", "invalid_api_key")
+        error.headers["WWW-Authenticate"] = "Bearer"
+        raise error
+
+    def is_admin(self, request: web.BaseRequest) -> bool:
+        return _digest(presented_key(request)) == self._admin

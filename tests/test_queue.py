@@ -1,0 +1,115 @@
+"""Routing and the queue, through a real gateway."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import aiohttp
+import pytest
+
+from dprouter.fleet.load import kv_tokens_in, total
+from dprouter.fleet.profile import load_profile
+from tests.support.gateway import HELLO, standin, until
+
+HELD = {"hold_at": 1}
+
+
+def queued(gateway):
+    return gateway.get("/admin/status").json()["models"][0]["queued"]
+
+
+def said(text):
+    return [{"role": "user", "content": text}]
+
+
+def test_a_conversation_stays_on_its_replica_unless_its_salt_differs(serve):
+    gateway = serve(standin(replicas=3))
+    opening = said("Read this: " + "lorem ipsum " * 300)
+    later = [*opening, {"role": "assistant", "content": "Done."}, *HELLO]
+    homes = {
+        gateway.chat(messages=m).headers["x-dprouter-replica"] for m in (opening, *[later] * 4)
+    }
+    assert len(homes) == 1
+    salted = (gateway.chat(messages=later, cache_salt=salt) for salt in "abc")
+    assert len({reply.headers["x-dprouter-replica"] for reply in salted}) > 1
+
+
+def test_the_estimate_learns_from_usage_and_prefill_ends_at_the_first_token(serve):
+    gateway = serve(standin())
+    for number in range(20):  # the stand-in's tokens are words, so these are few for their size
+        gateway.chat(messages=said(f"{number} " + "extraordinarily " * 400), max_tokens=2)
+    question = said("New " + "extraordinarily " * 1000)
+    with gateway.send(messages=question, stream=True, max_tokens=2, standin={"hold_at": 0}):
+        booked = until(lambda: gateway.replica()["outstanding_tokens"])
+        assert booked == pytest.approx(1000, rel=0.15)
+    until(gateway.is_idle)
+    with gateway.stream(messages=said("Other " * 1000), max_tokens=2, standin=HELD):
+        assert gateway.replica()["outstanding_tokens"] <= 2
+
+
+def test_load_from_other_clients_is_avoided(serve):
+    gateway = serve(standin(replicas=2))
+    busy = gateway.engine("m-0")
+    busy.set(foreign=40)
+    scrapes = busy["scrapes"]
+    until(lambda: busy["scrapes"] >= scrapes + 2)
+    assert {gateway.chat().headers["x-dprouter-replica"] for _ in range(6)} == {"m-1"}
+
+
+async def test_a_batch_of_5000_long_requests_is_answered_within_the_engines_room(serve):
+    gateway = serve(standin("--kv-tokens", 100_000, replicas=2))
+
+    async def ask(number):
+        body = {"messages": said(f"{number} " + "word " * 2000), "max_tokens": 2}
+        async with session.post(f"{gateway.url}/v1/chat/completions", json=body) as reply:
+            return reply.status, (await reply.json())["usage"]["completion_tokens"]
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        assert set(await asyncio.gather(*map(ask, range(5000)))) == {(200, 2)}
+    assert gateway.is_idle()
+    assert max(gateway.engine(id)["most_active"] for id in ("m-0", "m-1")) <= 60
+
+
+@pytest.mark.parametrize("bound", [{"max_requests": 2}, {"max_bytes": 250}])
+def test_past_the_queues_bound_comes_a_429(serve, bound):
+    gateway = serve(standin(max_concurrency=1), queue=bound)
+    with gateway.stream(standin=HELD), gateway.send(), gateway.send():
+        until(lambda: queued(gateway) == 2)
+        refused = gateway.chat(user="x" * 100)
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        assert gateway.engine()["active"] == 1
+    until(lambda: gateway.is_idle() and not queued(gateway))
+
+
+def test_a_queue_timeout_gives_a_503(serve):
+    gateway = serve(standin(max_concurrency=1), queue={"timeout": 0.1})
+    with gateway.stream(standin=HELD):
+        assert gateway.chat().json()["error"]["code"] == "queue_timeout"
+
+
+def test_a_keys_priority_passes_a_batch_job(serve):
+    keys = [{"key": "batch"}, {"key": "chat", "priority": 1}]
+    gateway = serve(standin(max_concurrency=1), api_keys=keys)
+
+    def ask(key):
+        body = {"messages": HELLO, "user": key}
+        return gateway.post(
+            "/v1/chat/completions", json=body, headers={"Authorization": f"Bearer {key}"}
+        )
+
+    with gateway.stream(standin=HELD), ThreadPoolExecutor(6) as threads:
+        for count, key in enumerate(["batch"] * 4 + ["chat"] * 2, start=1):
+            threads.submit(ask, key)
+            until(lambda count=count: queued(gateway) == count)
+        gateway.engine().set(released=True)
+    order = [json.loads(seen["body"])["user"] for seen in gateway.engine()["seen"][-6:]]
+    assert order == ["chat"] * 2 + ["batch"] * 4
+
+
+@pytest.mark.parametrize(("engine", "kv_tokens"), [("vllm", 11648), ("llamacpp", None)])
+def test_the_profiles_read_their_engines_recorded_metrics(engine, kv_tokens):
+    exposition = (Path(__file__).with_name("wire") / engine / "metrics.http").read_text()
+    gauges = load_profile(engine).metrics
+    assert (total(exposition, gauges.running), total(exposition, gauges.waiting)) == (0, 0)
+    assert (gauges.kv_tokens and kv_tokens_in(exposition, gauges)) == kv_tokens
