@@ -29,7 +29,14 @@ cpu:
     # Saved prompts would take up to 8 GiB of RAM for each replica. Slots still reuse a prefix.
     - [--cache-ram, "0"]
 
+wire:
+  # A final assistant message is enough.
+  continues_chat: {}
+  tokenize: /tokenize
+  client_errors: json\.exception|Jinja Exception|Failed to parse (messages|tools)|input is not supported
+
 metrics:
+  progress: [llamacpp:n_decode_total, llamacpp:tokens_predicted_total]
   running: llamacpp:requests_processing
   waiting: llamacpp:requests_deferred
   kv_is_context_unless: [--no-kv-unified, -no-kvu]

@@ -34,6 +34,7 @@ group:
     NCCL_SOCKET_IFNAME: lo
 
 metrics:
+  progress: [lmdeploy:generation_tokens_total, lmdeploy:prompt_tokens_total]
   running: lmdeploy:num_requests_running
   waiting: lmdeploy:num_requests_waiting
 

@@ -36,8 +36,12 @@ gpu:
 wire:
   # /health generates a token, which can take 20 s.
   health: /ready
+  continues_chat: {continue_final_message: true}
+  default_text_tokens: 16
+  tokenize: /tokenize
 
 metrics:
+  progress: [sglang:realtime_tokens_total, sglang:generation_tokens_total]
   running: sglang:num_running_reqs
   waiting: sglang:num_queue_reqs
   kv_tokens: sglang:max_total_num_tokens

@@ -40,7 +40,13 @@ cpu:
     # By default every replica binds its threads to the same cores.
     VLLM_CPU_OMP_THREADS_BIND: nobind
 
+wire:
+  continues_chat: {continue_final_message: true, add_generation_prompt: false}
+  default_text_tokens: 16
+  tokenize: /tokenize
+
 metrics:
+  progress: [vllm:generation_tokens_total, vllm:prompt_tokens_total]
   running: vllm:num_requests_running
   waiting: vllm:num_requests_waiting
   kv_tokens: vllm:cache_config_info

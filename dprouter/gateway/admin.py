@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import Awaitable, Callable
+
 import msgspec
 from aiohttp import web
 
+from dprouter.config import ConfigError
 from dprouter.fleet.fleet import Fleet
+from dprouter.fleet.reconciler import Progress
 from dprouter.gateway.access import Access
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.relay import Relay
@@ -14,7 +19,17 @@ from dprouter.telemetry.status import fleet_status
 
 
 class AdminApi:
-    def __init__(self, fleet: Fleet, relay: Relay, metrics: Metrics, access: Access) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        relay: Relay,
+        metrics: Metrics,
+        access: Access,
+        rollout: Progress,
+        reload: Callable[[], Awaitable[int]],
+    ) -> None:
+        self._rollout = rollout
+        self._reload_config = reload
         self._access = access
         self._fleet = fleet
         self._relay = relay
@@ -26,6 +41,7 @@ class AdminApi:
             web.get("/livez", self._livez),
             web.get("/metrics", self._scrape),
             web.get("/admin/status", self._status),
+            web.post("/admin/reload", self._reload),
             web.post("/admin/replicas/{id}/{order:drain|restart}", self._order),
         ]
 
@@ -44,7 +60,16 @@ class AdminApi:
     async def _status(self, request: web.Request) -> web.Response:
         if not self._access.is_admin(request):
             self._access.caller(request)
-        return web.json_response(body=msgspec.json.encode(fleet_status(self._fleet)))
+        return web.json_response(
+            body=msgspec.json.encode(fleet_status(self._fleet) | {"rollout": self._rollout})
+        )
+
+    async def _reload(self, request: web.Request) -> web.Response:
+        self._require_admin(request)
+        try:
+            return web.json_response({"rollout": await asyncio.shield(self._reload_config())})
+        except ConfigError as error:
+            raise ApiError(400, str(error), "invalid_config") from None
 
     async def _order(self, request: web.Request) -> web.Response:
         self._require_admin(request)

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import errno
+import re
+from collections.abc import Mapping
+from typing import Any
 
 from aiohttp import web
 
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.gateway.call import Call
 from dprouter.gateway.downstream import ClientStream
-from dprouter.gateway.errors import ApiError, engine_error
+from dprouter.gateway.errors import ApiError, Disconnected, OutOfDescriptors, engine_error
 from dprouter.gateway.events import EventFilter, Usage, usage_in
 from dprouter.gateway.pacer import Pacer
+from dprouter.gateway.sent import Sent
+from dprouter.gateway.splice import Splice
 from dprouter.gateway.upstream import Connection, Upstreams
 from dprouter.routing.ledger import Lease
-
-# How long a stream's headers wait for content. Longer, and proxies start to give up on us.
-COMMIT_AFTER = 15.0
 
 
 class Attempt:
@@ -25,43 +28,64 @@ class Attempt:
     _connection: Connection
 
     def __init__(
-        self, call: Call, lease: Lease[Endpoint], client: ClientStream, pacer: Pacer
+        self, call: Call, lease: Lease[Endpoint], client: ClientStream, sent: Sent, pacer: Pacer
     ) -> None:
         self._call = call
         self._lease = lease
         self._endpoint = lease.backend.target
         self._client = client
+        self._sent = sent
         self._pacer = pacer
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
         self._status = 0
         self._reply_headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
+        self._events: EventFilter | None = None
+        self._splice: Splice | None = None
         self._whole: bool | None = None  # None until the reply ends
-        self._commit_timer: asyncio.TimerHandle | None = None
-        self._client_behind = False
-        self.events: EventFilter | None = None
+        self._client_behind = self._revoked = False
+        self.was_delivered = False
+        self.came_after_trouble = self._endpoint.inquest.is_pending
         self.usage: Usage | None = None
         self.headers = {"x-request-id": call.id, "x-dprouter-replica": lease.backend.id}
+        lease.on_revoke = self._revoke
 
-    async def run(self, upstreams: Upstreams) -> web.Response | None:
+    @property
+    def lost_its_usage(self) -> bool:
+        """Whether the answer ended, but the engine's stream didn't get as far as its counts."""
+        ran_to_its_end = self._whole and self._events is not None and self._events.error is None
+        return self.usage is None and not ran_to_its_end and self._call.route.resumes
+
+    async def run(
+        self, upstreams: Upstreams, changes: Mapping[str, Any] = {}, splice: Splice | None = None
+    ) -> web.Response | None:
         """Return the reply, or None once it has been streamed. Raise `ApiError` if it fails."""
-        address = self._endpoint.address
-        if idle := upstreams.reuse(address, self._loop.time()):
-            await self._exchange(idle)
-        if not self._status:  # there was no idle connection, or the engine had just closed it
-            try:
-                fresh = await upstreams.connect(address)
-            except OSError as error:
-                raise self._broken(f"can't be reached ({error or 'timed out'})") from error
-            await self._exchange(fresh)
+        self._splice = splice
+        request = self._call.encode_for(self._endpoint, changes)
+        if not self._revoked and (
+            idle := upstreams.reuse(self._endpoint.address, self._loop.time())
+        ):
+            await self._exchange(idle, request)
+        # There was no idle connection, or the engine had just closed it.
+        if not self._status and not self._revoked:
+            await self._exchange(await self._connect(upstreams), request)
         return await self._outcome()
 
-    async def _exchange(self, connection: Connection) -> None:
-        self._connection = connection
-        self._whole = None
+    async def _connect(self, upstreams: Upstreams) -> Connection:
         try:
-            connection.send(*self._call.encode_for(self._endpoint), self)
+            return await upstreams.connect(self._endpoint.address)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise OutOfDescriptors from error
+            raise self._disconnected(f"can't be reached ({error or 'timed out'})") from error
+
+    async def _exchange(self, connection: Connection, request: tuple[bytes, bytes]) -> None:
+        self._connection = connection
+        self._whole = False if self._revoked else None
+        try:
+            connection.send(*request, self)
+            self.was_delivered = True
             while self._whole is None:
                 await self._wake.wait()
                 self._wake.clear()
@@ -69,32 +93,30 @@ class Attempt:
                     await self._catch_up()
         finally:
             connection.cancel(self)
-            if self._commit_timer:
-                self._commit_timer.cancel()
 
     async def _catch_up(self) -> None:
-        if self._client.response is None:
-            await self._client.commit(self.headers)
+        await self._client.commit()
         await self._client.drain()
         self._client_behind = False
         self._resume()
 
     async def _outcome(self) -> web.Response | None:
-        if self.events is not None:
-            if not self.events.complete:
-                raise self.events.error or self._broken("stopped before the end of its answer")
-            if self._client.response is None:
-                await self._client.commit(self.headers)
-            self.usage = self.events.usage
+        if (events := self._events) is not None:
+            if self._client_behind or events.complete:
+                await self._client.commit()
+            if not (events.complete or (self._splice and self._splice.stopped)):
+                cut = self._disconnected("stopped before the end of its answer")
+                raise self._blamed(events.error) if events.error else cut
+            self.usage = events.usage
             return None
         if not self._whole:
-            raise self._broken("closed the connection before it had answered")
+            raise self._disconnected("closed the connection before it had answered")
 
         body = b"".join(self._body)
         if self._status >= 400:
-            raise engine_error(body, self._status)
+            raise self._blamed(engine_error(body, self._status))
         if self._status >= 300 or self._client.response is not None:
-            raise self._broken(f"gave an unexpected reply, with status {self._status}")
+            raise ApiError(502, f"The engine gave an unexpected reply, with status {self._status}.")
         self.usage = usage_in(body)
         content_type = self._reply_headers.get(b"content-type", b"application/json")
         return web.Response(
@@ -103,30 +125,47 @@ class Attempt:
             headers={"Content-Type": content_type.decode("latin-1"), **self.headers},
         )
 
-    def _broken(self, how: str) -> ApiError:
-        return ApiError(502, f"Replica {self._lease.backend.id} {how}.", "engine_failed")
+    def _blamed(self, error: ApiError) -> ApiError:
+        """Some engines answer a client's mistake with a 500."""
+        pattern = self._endpoint.wire.client_errors
+        is_clients = pattern and error.is_engine_fault and re.search(pattern, error.message)
+        return ApiError(400, error.message) if is_clients else error
+
+    def _disconnected(self, how: str) -> ApiError:
+        return Disconnected(502, f"Replica {self._lease.backend.id} {how}.", "engine_failed")
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self._status = status
         self._reply_headers = headers
         if status == 200 and headers.get(b"content-type", b"").startswith(b"text/event-stream"):
-            self.events = EventFilter(choices=self._call.choices, keep_usage=self._call.wants_usage)
-            self._commit_timer = self._loop.call_later(COMMIT_AFTER, self._wait_for_client)
+            self._events = EventFilter(
+                choices=self._call.choices, keep_usage=self._call.wants_usage
+            )
+            self._client.headers = self.headers
 
     def on_data(self, data: bytes) -> None:
-        if self.events is None:
+        if self._events is None:
             self._body.append(data)
-        elif events := self.events.feed(data):
-            lease, now = self._lease, self._loop.time()
-            if not lease.generated:
-                lease.first_token(now)
-                self._call.pool.dispatch(now)
-            lease.progress(events.count(b"\n\n"), now)
-            if not self._client.write(self._endpoint.rename(events)):
-                self._wait_for_client()
-            elif self._pacer.should_pause():
-                self._connection.pause()
-                self._pacer.resume_soon(self._resume)
+            return
+        if not (events := self._events.feed(data)):
+            return
+        lease, now = self._lease, self._loop.time()
+        if not lease.generated:
+            lease.first_token(now)
+            self._call.pool.dispatch(now)
+        lease.progress(events.count(b"\n\n"), now)
+
+        events = self._endpoint.rename(events)
+        if self._splice and not (events := self._splice.feed(events)):
+            return
+        self._sent.add(events)
+        if not self._client.write(events):
+            self._wait_for_client()
+        elif self._pacer.should_pause():
+            self._connection.pause()
+            self._pacer.resume_soon(self._resume)
+        if self._splice and self._splice.stopped:
+            self._hang_up()
 
     def on_end(self, *, whole: bool) -> None:
         self._whole = whole
@@ -141,3 +180,16 @@ class Attempt:
     def _resume(self) -> None:
         if self._whole is None and not self._client_behind:
             self._connection.resume()
+
+    def _revoke(self) -> None:
+        """Leave a replica that is being taken out, once what it has sent has been read."""
+        self._revoked = True
+        if self.was_delivered and self._whole is None:
+            if self._client_behind:
+                self._loop.call_later(1, self._revoke)
+            else:
+                self._hang_up()
+
+    def _hang_up(self) -> None:
+        self._connection.cancel(self)
+        self.on_end(whole=False)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dprouter.fleet.endpoint import Endpoint
+from dprouter.fleet.plan import ReplicaSpec
 from dprouter.gateway.access import Caller
 from dprouter.gateway.body import Body
 from dprouter.gateway.prompt import read_prompt
@@ -23,12 +25,13 @@ class Route:
     path: str
     prompt_fields: tuple[str, ...]
     generates: bool = True
+    resumes: bool = False
 
 
 # Engines have routes that load weights and stop servers, so only these exact paths are forwarded.
 ROUTES = (
-    Route("/v1/chat/completions", ("tools", "messages")),
-    Route("/v1/completions", ("prompt",)),
+    Route("/v1/chat/completions", ("tools", "messages"), resumes=True),
+    Route("/v1/completions", ("prompt",), resumes=True),
     Route("/v1/embeddings", ("input", "messages"), generates=False),
 )
 
@@ -50,6 +53,12 @@ class Call:
         self.choices = self.prompt.sequences * _clamp(body.get("n", int) or 1, 1, _MAX_N)
         limit = body.get("max_completion_tokens", int) or body.get("max_tokens", int)
         self.max_tokens = _clamp(limit or 0, 0, _MAX_ANSWER)
+        self.accepts: Callable[[ReplicaSpec], bool] | None = None  # if not every replica will do
+
+    @property
+    def stops(self) -> list[str]:
+        one = self.body.get("stop", str)
+        return [one] if one else self.body.get("stop", list[str]) or []
 
     def demand(self) -> Demand:
         prompt, generates = self.prompt, self.route.generates
@@ -68,9 +77,9 @@ class Call:
             tenant=self.caller.tenant,
         )
 
-    def encode_for(self, endpoint: Endpoint) -> tuple[bytes, bytes]:
+    def encode_for(self, endpoint: Endpoint, changes: Mapping[str, Any]) -> tuple[bytes, bytes]:
         """Return the head and the body of the HTTP request that asks `endpoint` for this."""
-        changes: dict[str, Any] = {}
+        changes = dict(changes)
         if self.body.get("model", str) != endpoint.model:
             changes["model"] = endpoint.model
         if self.stream and endpoint.wire.stream_usage and not self.wants_usage:

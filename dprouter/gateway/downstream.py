@@ -8,6 +8,9 @@ import contextlib
 from aiohttp import HttpVersion11, web
 
 _HIGH_WATER = 64 * 1024
+_LONGEST_SILENCE = 15
+# Longer, since until the headers go an error can have its status. Proxies often allow 60 s.
+_LONGEST_SILENCE_IN_QUEUE = 50
 _HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -18,16 +21,20 @@ _HEADERS = {
 class ClientStream:
     """Writes events straight to the transport, which spares a task switch for every token."""
 
-    def __init__(self, request: web.BaseRequest) -> None:
+    def __init__(self, request: web.BaseRequest, request_id: str) -> None:
         self._request = request
         self._chunked = request.version >= HttpVersion11
         self._transport: asyncio.Transport | None = None
         self._held: list[bytes] = []
+        self._quiet_seconds = 0
+        self.headers = {"x-request-id": request_id}  # an attempt adds to them when it is accepted
         self.response: web.StreamResponse | None = None  # set at the commit point
 
-    async def commit(self, headers: dict[str, str]) -> None:
+    async def commit(self) -> None:
         """Send the headers and what was held. From here on, an error can only be an event."""
-        self.response = web.StreamResponse(headers=_HEADERS | headers)
+        if self.response is not None:
+            return
+        self.response = web.StreamResponse(headers=_HEADERS | self.headers)
         with contextlib.suppress(ConnectionError):
             await self.response.prepare(self._request)
             self._transport = self._request.transport
@@ -37,7 +44,7 @@ class ClientStream:
 
     def write(self, events: bytes) -> bool:
         """Send events, and return whether the client is ready for more."""
-        transport = self._transport
+        transport, self._quiet_seconds = self._transport, 0
         if transport is None:
             self._held.append(events)
             return False
@@ -45,6 +52,15 @@ class ClientStream:
             return True  # aiohttp is about to cancel the handler
         transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
         return transport.get_write_buffer_size() <= _HIGH_WATER
+
+    async def pass_a_second(self) -> None:
+        """Break a long silence with a comment, or a proxy on the way would give up."""
+        self._quiet_seconds += 1
+        is_queued = self.response is None and "x-dprouter-replica" not in self.headers
+        if self._quiet_seconds >= (_LONGEST_SILENCE_IN_QUEUE if is_queued else _LONGEST_SILENCE):
+            await self.commit()
+            if self._transport and not self._transport.get_write_buffer_size():
+                self.write(b": keep-alive\n\n")
 
     async def drain(self) -> None:
         with contextlib.suppress(ConnectionError):

@@ -48,6 +48,27 @@ class ApiError(Exception):
         return b"data: %b\n\n" % self.body()
 
 
+class Disconnected(ApiError):
+    """The connection to the engine broke, which is not the same as its answering with an error."""
+
+
+class OutOfDescriptors(ApiError):
+    def __init__(self) -> None:
+        message = (
+            "The gateway is out of file descriptors. Its hard limit (`ulimit -Hn`) is too low."
+        )
+        super().__init__(503, message, "overloaded", retry_after=1)
+
+    @property
+    def is_engine_fault(self) -> bool:
+        return False
+
+    def response(self) -> web.Response:
+        response = super().response()
+        response.force_close()
+        return response
+
+
 def engine_error(body: bytes, status: int | None = None) -> ApiError:
     """Read an engine's error reply or, with no `status`, its error event."""
     try:

@@ -3,33 +3,49 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
+import functools
 from dataclasses import dataclass, field
 
 from aiohttp import web
 
 from dprouter.fleet.endpoint import Endpoint
+from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.inquest import Suspect
+from dprouter.fleet.plan import ReplicaSpec
+from dprouter.fleet.probes import Probes
+from dprouter.gateway import resume
 from dprouter.gateway.attempt import Attempt
 from dprouter.gateway.call import Call
 from dprouter.gateway.downstream import ClientStream
-from dprouter.gateway.errors import ApiError
+from dprouter.gateway.errors import ApiError, Disconnected
 from dprouter.gateway.pacer import Pacer
+from dprouter.gateway.restraint import Quarantine, RetryBudget
+from dprouter.gateway.sent import Sent, TextBudget
+from dprouter.gateway.splice import Splice
 from dprouter.gateway.upstream import Upstreams
 from dprouter.gateway.waiting import WaitingRoom
 from dprouter.routing.ledger import Backend, Lease
 from dprouter.telemetry.metrics import Metrics
 
 _CLIENT_LEFT = 499
+_MAX_FRUITLESS_ATTEMPTS = 6  # in a row, among those that reached an engine
+_MAX_ERROR_REPLIES = 3
+_COST_OF_A_RESET = 0.1  # of the retry budget; many connections tend to break together
 
 
 @dataclass
 class Services:
     """What all exchanges share."""
 
-    waiting: WaitingRoom
+    fleet: Fleet
     metrics: Metrics
+    waiting: WaitingRoom
     upstreams: Upstreams = field(default_factory=Upstreams)
     pacer: Pacer = field(default_factory=Pacer)
+    retries: RetryBudget = field(default_factory=RetryBudget)
+    quarantine: Quarantine = field(default_factory=Quarantine)
+    text_budget: TextBudget = field(default_factory=TextBudget)
 
 
 class Exchange:
@@ -38,44 +54,46 @@ class Exchange:
         self._client = client
         self._services = services
         self._clock = asyncio.get_running_loop().time
+        self._demand = call.demand()
+        self._prompt_tokens = self._demand.prompt_tokens
+        self._sent = Sent(services.text_budget)
+        self._failed_on: list[Backend[Endpoint]] = []
+        self._fruitless = self._error_replies = 0
+        self._was_at_a_crash = False
 
     async def run(self) -> web.Response | None:
         """Return the reply, or None once it has been streamed."""
-        call, arrived = self._call, self._clock()
-        demand = call.demand()
-        failed_on: list[Backend[Endpoint]] = []
-        demand.avoid = failed_on
-        while True:
-            lease = await self._services.waiting.acquire(call.model, call.pool, demand, arrived)
-            attempt = Attempt(call, lease, self._client, self._services.pacer)
-            try:
-                return await self._make(attempt, lease)
-            except ApiError as error:
-                error.headers |= attempt.headers
-                if not error.is_engine_fault:
-                    raise
-                inquest = lease.backend.target.inquest
-                if attempt.events and attempt.events.started:
-                    inquest.report()
-                    raise
-                inquest.report(Suspect(call.id, demand.prompt_tokens))
-                await inquest.verdict()
-                if inquest.culprit == call.id:
-                    message = "This request ran the engine out of memory. Send a shorter prompt."
-                    raise ApiError(400, message, "request_kills_engine") from None
-                failed_on.append(lease.backend)
-                if len(failed_on) > 1:
-                    raise
+        call, services, arrived = self._call, self._services, self._clock()
+        services.retries.note_call()
+        try:
+            while True:
+                services.quarantine.check(call.body.data)
+                lease = await services.waiting.acquire(call, self._demand, arrived)
+                attempt = Attempt(call, lease, self._client, self._sent, services.pacer)
+                try:
+                    return await self._make(attempt, lease)
+                except ApiError as error:
+                    error.headers |= attempt.headers
+                    if not error.is_engine_fault:
+                        raise
+                    await self._prepare_to_retry(attempt, lease, error)
+        finally:
+            self._sent.forget()
 
     async def _make(self, attempt: Attempt, lease: Lease[Endpoint]) -> web.Response | None:
-        call, began = self._call, self._clock()
+        call, backend = self._call, lease.backend
         status, answer_tokens = _CLIENT_LEFT, None
         try:
-            response = await attempt.run(self._services.upstreams)
-            status, usage = 200, attempt.usage
-            answer_tokens = (usage and usage.completion_tokens) or lease.generated
-            if usage:
-                call.pool.estimator.learn(call.prompt.measure, usage.prompt_tokens)
+            if self._sent.is_empty:
+                response = await attempt.run(self._services.upstreams)
+                if usage := attempt.usage:
+                    call.pool.estimator.learn(call.prompt.measure, usage.prompt_tokens)
+            else:
+                response = await self._resume(attempt, backend.target)
+            if call.wants_usage and response is None and attempt.lost_its_usage:
+                await self._send_own_usage()
+            status = 200
+            answer_tokens = (attempt.usage and attempt.usage.completion_tokens) or lease.generated
             return response
         except ApiError as error:
             status = error.status
@@ -83,4 +101,92 @@ class Exchange:
         finally:
             now = self._clock()
             call.pool.release(lease, now, answer_tokens)
-            self._services.metrics.count(call.model, lease.backend.id, status, now - began)
+            self._services.metrics.count(call.model, backend.id, status, now - lease.began)
+
+    async def _resume(self, attempt: Attempt, endpoint: Endpoint) -> web.Response | None:
+        call, said = self._call, self._sent.text()
+        kept = resume.kept_text(call, said)
+        tokens = await self._count_tokens(kept, endpoint)
+        splice = Splice(self._sent.first, said, kept, tokens, call.stops)
+        changes = resume.continuation(call, endpoint, kept, tokens)
+        if changes is not None:
+            return await attempt.run(self._services.upstreams, changes, splice)
+        self._client.write(splice.ending("length"))
+        return None
+
+    async def _count_tokens(self, text: str, endpoint: Endpoint | None) -> int:
+        client = self._services.fleet.site.client
+        counted = await Probes(client, endpoint).count_tokens(text) if endpoint and text else None
+        return counted or resume.guess_tokens(self._call, text, self._sent.text_events)
+
+    async def _send_own_usage(self) -> None:
+        text = self._sent.text()
+        able = (b for b in self._call.pool.backends if b.ready and b not in self._failed_on)
+        tokens = await self._count_tokens(text, next((backend.target for backend in able), None))
+        splice = Splice(self._sent.first, text, text, tokens, ())
+        self._client.write(splice.usage(self._prompt_tokens))
+
+    async def _prepare_to_retry(
+        self, attempt: Attempt, lease: Lease[Endpoint], error: ApiError
+    ) -> None:
+        """Raise the client's error if there should be no further attempt."""
+        backend, inquest = lease.backend, lease.backend.target.inquest
+        self._failed_on.append(backend)
+        self._demand = dataclasses.replace(self._demand, avoid=self._failed_on)
+        if lease.generated:
+            inquest.report()
+            self._fruitless, self._demand.probation = 0, False
+            self._restrict_to_heirs(backend.target.spec, error)
+            return
+        if not attempt.was_delivered:
+            inquest.report()
+            await asyncio.sleep(0.05)  # for the fleet to take the replica out
+            if self._failed_on.count(backend) > _MAX_FRUITLESS_ATTEMPTS:
+                raise error
+            return
+
+        self._fruitless += 1
+        is_suspect = self._sent.is_empty and not attempt.came_after_trouble
+        await inquest.verdict(self._as_suspect(lease) if is_suspect else None)
+        if inquest.failure is None:
+            self._charge_retry(error)
+        elif inquest.culprit == self._call.id:
+            self._services.quarantine.add(self._call.body.data, inquest.failure.cause)
+            self._services.quarantine.check(self._call.body.data)
+        elif is_suspect and inquest.may_be_a_requests_doing:
+            self._was_at_a_crash = True
+            self._demand.probation = self._call.id in inquest.prime_suspects
+        if self._fruitless >= _MAX_FRUITLESS_ATTEMPTS:
+            raise error
+
+    def _as_suspect(self, lease: Lease[Endpoint]) -> Suspect:
+        now = self._clock()
+        return Suspect(
+            self._call.id,
+            self._prompt_tokens,
+            in_prefill=lease.may_be_in_prefill(now),
+            seen_before=self._was_at_a_crash,
+            on_probation=lease.is_on_probation(now),
+        )
+
+    def _charge_retry(self, error: ApiError) -> None:
+        is_reset = isinstance(error, Disconnected)
+        self._error_replies += not is_reset
+        untried = any(b.ready and b not in self._failed_on for b in self._call.pool.backends)
+        if not is_reset and (not untried or self._error_replies >= _MAX_ERROR_REPLIES):
+            raise error
+        if not self._services.retries.spend(_COST_OF_A_RESET if is_reset else 1):
+            raise error
+
+    def _restrict_to_heirs(self, began_on: ReplicaSpec, error: ApiError) -> None:
+        """From now on, only a replica that can continue the answer will do."""
+        call = self._call
+        accepts = functools.partial(resume.can_continue, call, began_on)
+        obstacle = resume.obstacle_to_resuming(call, self._sent)
+        if not obstacle and not self._services.fleet.expects_to_serve(call.model, accepts):
+            obstacle = "no replica with the same weights can continue it"
+        if obstacle:
+            message = f"{error.message} The answer can't be resumed: {obstacle}."
+            raise ApiError(502, message, "engine_failed") from error
+        call.accepts = accepts
+        self._demand.accepts = lambda endpoint: accepts(endpoint.spec)

@@ -18,8 +18,9 @@ from dprouter.telemetry.metrics import Metrics
 
 class Relay:
     def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
-        self._services = Services(WaitingRoom(fleet), metrics)
+        self._services = Services(fleet, metrics, WaitingRoom(fleet))
         self._open_calls: set[asyncio.Timeout] = set()
+        self._streams: set[ClientStream] = set()
         self._idle = asyncio.Event()
         self._idle.set()
         self.admitting = True
@@ -27,7 +28,7 @@ class Relay:
     async def answer(self, request: web.Request, call: Call) -> web.StreamResponse:
         if not self.admitting:
             raise _shutting_down()
-        client = ClientStream(request)
+        client = ClientStream(request, call.id)
         try:
             response = await self._until_cut_off(call, client)
         except ApiError as error:
@@ -36,6 +37,13 @@ class Relay:
                 raise
             return await client.finish(error.event())
         return await client.finish(DONE) if response is None else response
+
+    async def keep_streams_alive(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for client in list(self._streams):
+                if client in self._streams:
+                    await client.pass_a_second()
 
     async def drain(self) -> None:
         """Stop admitting, and wait for the open calls to end."""
@@ -53,6 +61,8 @@ class Relay:
     async def _until_cut_off(self, call: Call, client: ClientStream) -> web.Response | None:
         deadline = asyncio.timeout(None)
         self._open_calls.add(deadline)
+        if call.stream:
+            self._streams.add(client)
         self._idle.clear()
         try:
             async with deadline:
@@ -61,6 +71,7 @@ class Relay:
             raise _shutting_down() from None
         finally:
             self._open_calls.remove(deadline)
+            self._streams.discard(client)
             if not self._open_calls:
                 self._idle.set()
 

@@ -33,6 +33,12 @@ def listen(config: Config) -> socket.socket:
         raise Problem(Finding("port-in-use", f"Port {port} is taken.", fix, str(error))) from None
 
 
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 @contextlib.asynccontextmanager
 async def serving(listener: socket.socket, api: ModelApi, admin: AdminApi) -> AsyncIterator[None]:
     app = web.Application(middlewares=[in_openai_shape], client_max_size=MAX_BODY)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+from dataclasses import dataclass, field
 
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.fleet import Fleet
+from dprouter.gateway.call import Call
 from dprouter.gateway.errors import ApiError
 from dprouter.routing.demand import Demand
 from dprouter.routing.ledger import Lease
@@ -13,18 +15,23 @@ from dprouter.routing.pool import TICK, Pool
 from dprouter.routing.queue import Ticket
 
 
+@dataclass
+class _Waiters:
+    choosy: dict[asyncio.Event, Call] = field(default_factory=dict)  # not every replica will do
+    others: dict[asyncio.Event, Call] = field(default_factory=dict)
+
+
 class WaitingRoom:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._loop = asyncio.get_running_loop()
-        self._waiters: dict[Pool[Endpoint], set[asyncio.Event]] = {}
+        self._waiters: dict[Pool[Endpoint], _Waiters] = {}
 
-    async def acquire(
-        self, name: str, pool: Pool[Endpoint], demand: Demand, arrived: float
-    ) -> Lease[Endpoint]:
+    async def acquire(self, call: Call, demand: Demand, arrived: float) -> Lease[Endpoint]:
+        name, pool = call.model, call.pool
         if lease := pool.acquire(demand, self._loop.time()):
             return lease
-        if not self._fleet.expects_to_serve(name):
+        if not self._fleet.expects_to_serve(name, call.accepts):
             raise self._unavailable(name)
 
         granted: list[Lease[Endpoint]] = []
@@ -41,7 +48,7 @@ class WaitingRoom:
             if not granted:
                 if not demand.avoid:  # a request that was let in once is not turned away
                     self._check_bounds()
-                await self._wait(name, pool, woken)
+                await self._wait(call, woken)
         except BaseException:
             if granted:
                 pool.release(granted[0], self._loop.time())
@@ -52,30 +59,36 @@ class WaitingRoom:
             raise self._unavailable(name)
         return granted[0]
 
-    async def _wait(self, name: str, pool: Pool[Endpoint], woken: asyncio.Event) -> None:
-        if pool not in self._waiters:
-            self._waiters[pool] = set()
-            self._loop.call_later(TICK, self._tick, name, pool)
-        waiters, timeout = self._waiters[pool], self._fleet.config.queue.timeout
-        waiters.add(woken)
+    async def _wait(self, call: Call, woken: asyncio.Event) -> None:
+        if call.pool not in self._waiters:
+            self._waiters[call.pool] = _Waiters()
+            self._loop.call_later(TICK, self._tick, call.model, call.pool)
+        waiters, timeout = self._waiters[call.pool], self._fleet.config.queue.timeout
+        group = waiters.choosy if call.accepts else waiters.others
+        group[woken] = call
         try:
             async with asyncio.timeout(timeout):
                 await woken.wait()
         except TimeoutError:
-            message = f"No replica of {name} had room within {timeout:g} s."
+            message = f"No replica of {call.model} had room within {timeout:g} s."
             raise ApiError(503, message, "queue_timeout", retry_after=5) from None
         finally:
-            waiters.remove(woken)
+            del group[woken]
 
     def _tick(self, name: str, pool: Pool[Endpoint]) -> None:
-        pool.dispatch(self._loop.time())
-        if self._fleet.pools.get(name) is not pool or not self._fleet.expects_to_serve(name):
-            for woken in self._waiters[pool]:
-                woken.set()
-        if self._waiters[pool]:
-            self._loop.call_later(TICK, self._tick, name, pool)
-        else:
+        waiters, expects = self._waiters[pool], self._fleet.expects_to_serve
+        if not (waiters.choosy or waiters.others):
             del self._waiters[pool]
+            return
+        self._loop.call_later(TICK, self._tick, name, pool)
+        pool.dispatch(self._loop.time())
+        hopeless = [
+            woken for woken, call in waiters.choosy.items() if not expects(name, call.accepts)
+        ]
+        if self._fleet.pools.get(name) is not pool or not expects(name):
+            hopeless = [*waiters.choosy, *waiters.others]
+        for woken in hopeless:
+            woken.set()
 
     def _check_bounds(self) -> None:
         bounds, queues = self._fleet.config.queue, [p.queue for p in self._fleet.pools.values()]

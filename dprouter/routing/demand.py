@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dprouter.routing.prefix import ENDS
 from dprouter.routing.work import prefill_work
@@ -28,7 +29,8 @@ class Demand:
     size: int = 0  # bytes that it holds while it waits
     tenant: Tenant = Tenant()
     avoid: Sequence[object] = ()  # backends that failed it, and are a last resort
-    only: frozenset[str] | None = None  # the ids of the backends that can take it, if not all
+    accepts: Callable[[Any], bool] | None = None  # by its target, whether a backend can take it
+    probation: bool = False  # it may have killed an engine, so must not meet another such request
 
     @property
     def tokens(self) -> int:

@@ -51,6 +51,7 @@ class Backend(Generic[Target]):
     cache: PrefixIndex = field(default_factory=PrefixIndex)
     anchors: Counter[int] = field(default_factory=Counter)  # leases by their last cached block
 
+    probationer: Lease[Target] | None = None
     foreign: int = 0  # sequences that other clients have put on it
     admission_limit: int | None = None  # leases, while the engine has a queue of its own
 
@@ -84,11 +85,6 @@ class Backend(Generic[Target]):
 class Lease(Generic[Target]):
     """One attempt's claim on a backend, booked on creation."""
 
-    __slots__ = (
-        "_anchor", "_began", "_booked", "_context_before", "_prefilled_before", "_shared",
-        "backend", "cached_tokens", "demand", "generated", "on_revoke", "work",
-    )  # fmt: skip
-
     def __init__(self, backend: Backend[Target], demand: Demand, now: float) -> None:
         self.backend = backend
         self.demand = demand
@@ -102,12 +98,15 @@ class Lease(Generic[Target]):
         # An unstreamed answer grows unseen, so its mean length is booked from the start.
         unseen = 0 if demand.streams else demand.answers * demand.answer_tokens // 2
         self._booked = demand.prompt_tokens + unseen
-        self._began = now
+        self.began = now
         self._prefilled_before = backend.prefilled
         self._context_before = backend.context
+        self._work_ahead = backend.queued_work
 
         if not backend.prefilling:
             backend.prefill_since = now
+        if demand.probation:
+            backend.probationer = self
         backend.leases.add(self)
         backend.prefilling[self] = None
         backend.queued_work += self.work
@@ -120,6 +119,16 @@ class Lease(Generic[Target]):
         demand = self.demand
         unread = demand.prompt_tokens - self.cached_tokens if self in self.backend.prefilling else 0
         return unread + max(demand.answers * demand.answer_tokens - self.generated, 1)
+
+    def may_be_in_prefill(self, now: float) -> bool:
+        unseen_for = 10 + 3 * (self.work + self._work_ahead) / self.backend.rate
+        return not self.generated and (self.demand.streams or now - self.began < unseen_for)
+
+    def is_on_probation(self, now: float) -> bool:
+        """Until its first token or, if that can't be seen, until it must have come."""
+        unseen_for = 1.5 + 2 * (self.work + self._work_ahead) / self.backend.rate
+        is_watched = self.demand.probation and not self.generated
+        return is_watched and (self.demand.streams or now - self.began < unseen_for)
 
     def first_token(self, now: float) -> None:
         backend = self.backend
@@ -155,10 +164,13 @@ class Lease(Generic[Target]):
             context = (self._context_before + backend.context) / 2
             step = max(STEP, backend.sequences) + CONTEXT * context
             work = steps * step + backend.prefilled - self._prefilled_before
-            backend.work_rate.add(work, max(now - self._began, 0))
+            backend.work_rate.add(work, max(now - self.began, 0))
             backend.answered += 1
             backend.last_progress = now
+        if backend.probationer is self:
+            backend.probationer = None
         backend.leases.remove(self)
+        self.on_revoke = None
         backend.context -= self.generated
         self._book(-1)
         return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import statistics
 from typing import Generic
 
@@ -39,13 +38,17 @@ class Pool(Generic[Target]):
         self.has_served = True
 
     def remove(self, backend: Backend[Target]) -> None:
+        """Take a backend out, and move its requests off it."""
         self.backends.remove(backend)
+        for lease in list(backend.leases):
+            if lease.on_revoke:
+                lease.on_revoke()
 
     def acquire(self, demand: Demand, now: float) -> Lease[Target] | None:
         """Return a lease if the request need not wait."""
         if self.queue.count:
             return None
-        best = self._best(demand, room.able(demand, self.backends), now)
+        best = self._best(demand, now)
         if best is None or self._must_wait(best, demand, now):
             return None
         return self._lease(best, demand, now)
@@ -79,9 +82,8 @@ class Pool(Generic[Target]):
         """The simple policies send a request on at once, unless `max_concurrency` forbids it."""
         return self.policy is least_tokens
 
-    def _best(
-        self, demand: Demand, able: list[Backend[Target]], now: float
-    ) -> Backend[Target] | None:
+    def _best(self, demand: Demand, now: float) -> Backend[Target] | None:
+        able = room.able(demand, self.backends, now)
         candidates = list(filter(room.has_slot if self._holds_back else room.is_under_cap, able))
         return self.policy(demand, candidates, now) if candidates else None
 
@@ -98,13 +100,16 @@ class Pool(Generic[Target]):
             if not self._holds_back or (room.has_slot(backend) and not room.is_behind(backend, now))
         }
         try:
-            for ticket in itertools.islice(self.queue.in_order(), _LOOK_AHEAD):
-                if not open_to_others:
+            passed = 0
+            for ticket in self.queue.in_order():
+                if not open_to_others or passed >= _LOOK_AHEAD:
                     break
                 demand = ticket.demand
-                best = self._best(demand, room.able(demand, self.backends), now)
+                best = self._best(demand, now)
                 if best in open_to_others and not self._must_wait(best, demand, now):
                     return ticket, best
+                # One that waits for a particular replica must not hide the rest from the others.
+                passed += best is not None or not (demand.accepts or demand.probation)
                 if best is not None:
                     best.promised_work += demand.work(best.cache.match(demand.blocks))
                     open_to_others.discard(best)

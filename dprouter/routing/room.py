@@ -13,9 +13,13 @@ _ESTIMATE_ERROR = 1.15
 _FIRST_LIMIT = 256
 
 
-def able(demand: Demand, backends: list[Backend[Any]]) -> list[Backend[Any]]:
+def able(demand: Demand, backends: list[Backend[Any]], now: float) -> list[Backend[Any]]:
     """The ready backends that could take the request, given time."""
-    ready = [b for b in backends if b.ready and (demand.only is None or b.id in demand.only)]
+    ready = [
+        b for b in backends if b.ready and (demand.accepts is None or demand.accepts(b.target))
+    ]
+    if demand.probation:
+        ready = [b for b in ready if not (b.probationer and b.probationer.is_on_probation(now))]
     contexts = {backend.capacity.context for backend in ready}
     if len(contexts) > 1:
         answer = demand.max_tokens or demand.answer_tokens

@@ -6,6 +6,7 @@ continued word changes the rest of the answer, and `answer` says what the right 
 A request's `standin` field directs that request:
     hold_at: N     wait before word N until released      delay: seconds between words
     pad: bytes     of filler in each event                fault: [N, kind], see `Engine.misbehave`
+    delta: {...}   to send before the words
     only_on: pid   the other directions apply to this process alone
 POST /control sets the attributes of `Engine`, and GET /control reports what it has seen.
 """
@@ -72,6 +73,10 @@ class Engine:
         self.active = self.most_active = self.cancelled = self.words = self.scrapes = 0
         self.foreign = 0  # requests from other clients, as its metrics tell
         self.core = subprocess.Popen(["sleep", "3600"]) if options.core else None
+        if options.shm:
+            self.segment = Path("/dev/shm", f"{options.shm}-{os.getpid()}").open("w")  # noqa: SIM115
+            self.socket = socket.socket(socket.AF_UNIX)
+            self.socket.bind(os.path.join(os.environ["TMPDIR"], "ipc"))
         if options.fork:
             subprocess.Popen(["sh", "-c", _STUBBORN])
             subprocess.run(["sh", "-c", f'("$0" -c "{_STUBBORN}" &)', "sh"], start_new_session=True)
@@ -85,6 +90,7 @@ class Engine:
         app.router.add_get("/v1/models", self.models)
         app.router.add_post("/v1/chat/completions", self.complete)
         app.router.add_post("/v1/completions", self.complete)
+        app.router.add_post("/tokenize", self.tokenize)
         app.router.add_post("/v1/embeddings", self.embed)
         return app
 
@@ -160,6 +166,10 @@ class Engine:
         usage = {"prompt_tokens": sum(len(text.split()) for text in texts)}
         return web.json_response({"model": self.model, "data": data, "usage": usage})
 
+    async def tokenize(self, request):
+        words = (await request.json())["prompt"].split()
+        return web.json_response({"count": len(words), "tokens": list(map(len, words))})
+
     def prompt_of(self, body):
         if "messages" not in body:
             return body["prompt"]
@@ -202,6 +212,8 @@ class Engine:
     async def misbehave(self, kind, request, response):
         if kind == "error":
             raise Failure(500, "EngineCore encountered an issue.")
+        if kind == "bad json":
+            raise Failure(500, "[json.exception.type_error.302] type must be string")
         if kind == "half_event" and response:
             await response.write(b'data: {"choices":[{"delta":{"content":" hal')
         if kind in ("reset", "half_event"):
@@ -231,7 +243,7 @@ class Completion:
         engine, directions, words = self.engine, self.directions, words_after(self.prompt)
         while self.count < self.limit:
             held = directions.get("hold_at") == self.count
-            while engine.frozen or (held and not engine.released):
+            while engine.frozen or (held and not engine.released and engine.health == 200):
                 await asyncio.sleep(0.01)
             if engine.core and engine.health == 503:
                 await engine.misbehave("error", self.request, self.response)
@@ -269,12 +281,18 @@ class Completion:
         try:
             if self.is_chat:
                 await self.send_choice({"delta": {"role": "assistant", "content": ""}})
+            if "delta" in self.directions:
+                await self.send_choice({"delta": self.directions["delta"]})
             async for word in self.generate():
                 await self.send_choice(
                     {"delta": {"content": word}} if self.is_chat else {"text": word}
                 )
             nothing = {"delta": {}} if self.is_chat else {"text": ""}
             await self.send_choice(nothing | {"finish_reason": self.finish_reason})
+            if self.directions.get("fault", [None])[0] == "usage":
+                await self.engine.misbehave(
+                    self.directions["fault"][1], self.request, self.response
+                )
             if (self.body.get("stream_options") or {}).get("include_usage"):
                 await self.send(self.head | {"choices": [], "usage": self.usage})
         except Failure as failure:
@@ -309,6 +327,7 @@ def parse_options():
     parser.add_argument("--embeddings-only", action="store_true")
     parser.add_argument("--core", action="store_true", help="generate in a child, like vLLM")
     parser.add_argument("--fork", action="store_true", help="leave children that are hard to kill")
+    parser.add_argument("--shm", help="make a socket, and a file in /dev/shm with this prefix")
     parser.add_argument("--ignore-sigterm", action="store_true")
     parser.add_argument("--say", default="", help="print this while starting")
     parser.add_argument("--wait-for", type=Path, help="don't listen until this file exists")
