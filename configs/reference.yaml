@@ -17,7 +17,8 @@ queue:                      # for requests that no replica has room for
 
 timeouts:                   # seconds
   start: 600                # for a starting replica that makes no progress
-  drain: 120                # for open requests to finish at shutdown
+  hang: 30                  # for a replica with work that makes no progress
+  drain: 120                # for open requests to finish before a stop
 
 models:                     # entries with the same name form one pool
   - model: Qwen/Qwen2.5-7B-Instruct  # a hub id, a folder or a file

@@ -4,135 +4,118 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import resource
 import secrets
-import shlex
 import signal
-import socket
+from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
-from dprouter.config import Config, is_loopback
+from dprouter.config import Config
+from dprouter.diagnosis.catalog import reaction_to
 from dprouter.fleet import strays
 from dprouter.fleet.cards import Cards, claimed_elsewhere, lost_cards
 from dprouter.fleet.fleet import Fleet
-from dprouter.fleet.plan import ReplicaSpec, make_plan
+from dprouter.fleet.plan import make_plan
 from dprouter.fleet.probes import make_client
 from dprouter.fleet.racing import race
+from dprouter.fleet.reconciler import Reconciler
 from dprouter.fleet.site import Site
 from dprouter.fleet.weights import Weights
 from dprouter.gateway.access import Access
 from dprouter.gateway.admin import AdminApi
 from dprouter.gateway.api import ModelApi
 from dprouter.gateway.relay import Relay
-from dprouter.gateway.server import listen, serving
+from dprouter.gateway.server import listen, serving, url_of
 from dprouter.gpus.events import watch_gpus
 from dprouter.gpus.inventory import read_inventory
 from dprouter.instance import Instance, claim_state_dir, published
+from dprouter.reload import Reloader
+from dprouter.telemetry.banner import print_example, print_plan
 from dprouter.telemetry.console import console_log
 from dprouter.telemetry.metrics import Metrics
 
 log = logging.getLogger("dprouter")
 
 
-def serve(config: Config, path: Path | None) -> int:
+def serve(load: Callable[[], Config], path: Path | None) -> int:
     """Serve until told to stop, and return the exit code."""
+    config = load()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    reaction_to("unknown")  # reads the signatures now, while there are descriptors to spare
     strays.adopt_orphans()
     with console_log(), claim_state_dir(config.state_dir, path) as state_dir:
-        return uvloop.run(_serve(config, path, state_dir))
+        return uvloop.run(_serve(config, load, path, state_dir))
 
 
-class _StopSignals:
+class _Signals:
     def __init__(self) -> None:
-        self.first, self.second = asyncio.Event(), asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._receive)
+        self.stop, self.stop_now, self.reload = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._on_stop)
+        loop.add_signal_handler(signal.SIGINT, self._on_stop)
+        loop.add_signal_handler(signal.SIGHUP, self.reload.set)
 
-    def _receive(self) -> None:
-        (self.second if self.first.is_set() else self.first).set()
+    def _on_stop(self) -> None:
+        (self.stop_now if self.stop.is_set() else self.stop).set()
 
 
-async def _serve(config: Config, path: Path | None, state_dir: Path) -> int:
-    signals = _StopSignals()
+async def _serve(
+    config: Config, load: Callable[[], Config], path: Path | None, state_dir: Path
+) -> int:
+    signals = _Signals()
     inventory = await read_inventory()
     plan, remarks = make_plan(config, inventory, claimed_elsewhere(inventory.gpus))
-    _print_plan(plan, state_dir)
-    for remark in remarks + lost_cards(inventory, plan):
-        log.warning("%s", remark)
-    if is_loopback(config.host) and _in_container():
-        log.warning(
-            "%s is loopback inside a container, where a published port can't reach it. "
-            "To use the gateway from outside, set `host: 0.0.0.0`.",
-            config.host,
-        )
+    print_plan(config, plan, remarks + lost_cards(inventory, plan), state_dir)
 
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(listen(config))
+        url, token = url_of(listener), secrets.token_urlsafe()
         client = await stack.enter_async_context(make_client())
         weights = await stack.enter_async_context(contextlib.aclosing(Weights()))
         fleet = Fleet(config, Site(state_dir, client, weights, Cards(inventory)))
-        metrics = Metrics(fleet)
-        relay = Relay(fleet, metrics)
-        fleet.reconcile(config, plan)
-        if inventory.gpus:
-            stack.callback(asyncio.create_task(watch_gpus(fleet.on_xid)).cancel)
+        reconciler, metrics, access = Reconciler(fleet), Metrics(fleet), Access(config, token)
+        relay, reloader = Relay(fleet, metrics), Reloader(load, fleet, reconciler, access)
+        admin = AdminApi(fleet, relay, metrics, access, reconciler.progress, reloader.reload)
 
-        url, token = _url_of(listener), secrets.token_urlsafe()
-        access = Access(config, token)
-        api, admin = ModelApi(fleet, relay, access), AdminApi(fleet, relay, metrics, access)
-        await stack.enter_async_context(serving(listener, api, admin))
+        def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+            stack.callback((task := asyncio.create_task(work)).cancel)
+            return task
+
+        reconciler.want(config, plan)
+        reconciling = in_background(reconciler.run())
+        in_background(relay.keep_streams_alive())
+        if inventory.gpus:
+            in_background(watch_gpus(fleet.on_xid))
+        await stack.enter_async_context(serving(listener, ModelApi(fleet, relay, access), admin))
         instance = Instance(url, os.getpid(), str(path or ""), str(state_dir), token)
         stack.enter_context(published(instance))
         log.info("Listening on %s", url)
+        in_background(print_example(fleet, url))
 
+        hopeless = fleet.until(lambda: fleet.is_hopeless)
         await race(
-            signals.first.wait(), _announce(fleet, url), fleet.until(lambda: fleet.is_hopeless)
+            signals.stop.wait(), hopeless, reloader.on_every(signals.reload), _watch(reconciling)
         )
-        hopeless = fleet.is_hopeless
-        if hopeless:
-            log.error("No replica can start, so there is nothing to serve.")
-        else:
-            log.info("Stopping when the open requests have ended. Signal again to stop now.")
-        for replica in fleet.replicas.values():
-            replica.stop_admitting()
-        await race(relay.drain(), signals.second.wait(), asyncio.sleep(config.timeouts.drain))
-        await relay.close()
-        await race(fleet.stop(), signals.second.wait())
-        return int(hopeless)
+        return await _shut_down(fleet, relay, signals)
 
 
-def _print_plan(plan: list[ReplicaSpec], state_dir: Path) -> None:
-    rows = [(s.id, s.where, s.profile.name, s.entry.model or s.entry.name) for s in plan]
-    widths = [max(len(row[column]) for row in rows) for column in range(4)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    log.info("Plan:\n  %s\n  Logs are in %s", "\n  ".join(lines), state_dir / "logs")
+async def _watch(task: asyncio.Task[None]) -> None:
+    await task
 
 
-def _in_container() -> bool:
-    marks = ("/.dockerenv", "/run/.containerenv")
-    return "KUBERNETES_SERVICE_HOST" in os.environ or any(map(os.path.exists, marks))
-
-
-def _url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-async def _announce(fleet: Fleet, url: str) -> None:
-    """Once the replicas have settled, print a request that works."""
-    await fleet.until(lambda: fleet.can_serve and fleet.is_settled)
-    probes = next(r.engine.probes for r in fleet.replicas.values() if r.backend and r.engine)
-    if path := probes.working_path:
-        body = json.dumps(probes.example())
-        curl = f"curl {url}{path} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
-        if fleet.config.api_keys:
-            curl += ' -H "Authorization: Bearer $API_KEY"'
-        log.info("Ready. Try it:\n\n  %s\n", curl)
-    await asyncio.Future()
+async def _shut_down(fleet: Fleet, relay: Relay, signals: _Signals) -> int:
+    if hopeless := fleet.is_hopeless:
+        log.error("No replica can start, so there is nothing to serve.")
+    else:
+        log.info("Stopping when the open requests have ended. Signal again to stop now.")
+    # Replicas stay ready: requests that were admitted may be queued, or have to move.
+    await race(relay.drain(), signals.stop_now.wait(), asyncio.sleep(fleet.config.timeouts.drain))
+    await relay.close()
+    await race(fleet.stop(), signals.stop_now.wait())
+    return int(hopeless)

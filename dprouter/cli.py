@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,7 +48,7 @@ def serve(
     host: Host = None,
     port: Port = None,
 ) -> None:
-    """Start the engines and serve. SIGTERM or Ctrl-C drains; a second one stops at once."""
+    """Start the engines and serve. SIGHUP reloads; SIGTERM or Ctrl-C drains."""
     from dprouter.pid1 import leave_an_init_behind
 
     leave_an_init_behind()
@@ -57,8 +58,8 @@ def serve(
     from dprouter.instance import InstanceError
 
     with _exit_on(ConfigError, code=2), _exit_on(Problem, InstanceError, code=1):
-        settings = load_config(config, model=model, gpus=gpus, host=host, port=port)
-        raise typer.Exit(app.serve(settings, config and config.resolve()))
+        load = partial(load_config, config, model=model, gpus=gpus, host=host, port=port)
+        raise typer.Exit(app.serve(load, config and config.resolve()))
 
 
 @app.command()
@@ -128,6 +129,16 @@ def wait(
 
     with _exit_on(InstanceError, code=1):
         print(wait_until_ready(Locator(config, state_dir, url), timeout))
+
+
+@app.command()
+def reload(config: ByConfig = None, state_dir: ByStateDir = None, url: ByUrl = None) -> None:
+    """Apply the changed config file, and wait until changed replicas have been replaced."""
+    from dprouter.client import ConfigRefused
+
+    with _gateway(config, state_dir, url) as gateway, _exit_on(ConfigRefused, code=2):
+        gateway.reload()
+    print("Reloaded")
 
 
 @app.command()

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import httpx
 
+from dprouter.diagnosis.finding import Finding
 from dprouter.instance import Instance, InstanceError, instance_in, running_instances
 
 # `dprouter serve & dprouter wait` has to give the gateway time to appear.
@@ -19,6 +20,10 @@ _POLL = 0.1
 
 
 class NotRunning(InstanceError):
+    pass
+
+
+class ConfigRefused(InstanceError):
     pass
 
 
@@ -73,6 +78,14 @@ class Gateway:
                     return
             time.sleep(_POLL)
 
+    def reload(self) -> None:
+        """Apply the config again, and wait until the changed replicas have been replaced."""
+        number = self.ask("POST", "/admin/reload", timeout=60)["rollout"]
+        while (rollout := self.status()["rollout"])["finished"] < number:
+            time.sleep(_POLL)
+        if failure := rollout["failure"]:
+            raise InstanceError(f"The old replicas stay, as a new one failed: {_describe(failure)}")
+
     def ask(self, method: str, path: str, timeout: float | None = 10) -> dict[str, Any]:
         try:
             reply = httpx.request(
@@ -80,7 +93,8 @@ class Gateway:
             )
             answer: dict[str, Any] = reply.json()
             if reply.is_error:
-                raise InstanceError(answer["error"]["message"])
+                is_config = answer["error"]["code"] == "invalid_config"
+                raise (ConfigRefused if is_config else InstanceError)(answer["error"]["message"])
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise NotRunning(f"No dprouter answers at {self.url}: {error}") from error
         except (ValueError, LookupError, TypeError) as error:
@@ -105,7 +119,7 @@ def wait_until_ready(locator: Locator, timeout: float | None) -> str:
         else:
             gateway = candidate
             unready = [replica for replica in replicas if replica["state"] != "ready"]
-            if not unready:
+            if replicas and not unready:
                 return gateway.url
             _raise_if_failed(unready)
             if timeout is not None and waited > timeout:
@@ -117,7 +131,8 @@ def wait_until_ready(locator: Locator, timeout: float | None) -> str:
 def _raise_if_failed(replicas: list[dict[str, Any]]) -> None:
     for replica in replicas:
         if replica["state"] == "failed":
-            failure = replica["last_failure"]
-            raise InstanceError(
-                f"{replica['id']} failed: {failure['cause']}: {failure['message']} {failure['fix']}"
-            )
+            raise InstanceError(f"{replica['id']} failed: {_describe(replica['last_failure'])}")
+
+
+def _describe(failure: dict[str, Any]) -> str:
+    return str(Finding(**failure))

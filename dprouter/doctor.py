@@ -15,9 +15,9 @@ from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet.cards import card_findings, claimed_elsewhere, lost_cards
 from dprouter.fleet.hub import ModelUnavailable, preview_model
 from dprouter.fleet.launch import make_launch, redacted
-from dprouter.fleet.plan import ReplicaSpec, make_plan
+from dprouter.fleet.plan import ReplicaSpec, flag_value, make_plan
 from dprouter.fleet.preflight import Preflight, subject_of, waived
-from dprouter.fleet.weights import flag_value, is_on_a_hub
+from dprouter.fleet.weights import is_on_a_hub
 from dprouter.gateway.server import listen
 from dprouter.gpus.inventory import read_inventory
 

@@ -129,7 +129,6 @@ def test_a_signal_lets_open_streams_finish_and_admits_no_more(serve, number):
         os.killpg(gateway.process.pid, number)  # as a terminal does
         until(lambda: gateway.get("/health").status_code == 503)
         assert gateway.chat().json()["error"]["code"] == "shutting_down"
-        assert gateway.states() == ["draining"]
         engine.set(released=True)
         assert text_of(events_of(reply.iter_lines())) == answer(HELLO, 16)
     assert gateway.exit_code() == 0

@@ -21,6 +21,7 @@ _REPLACED_BY_COMMAND = ("executable", "args", "max_model_len")
 
 class Timeouts(Section):
     start: values.Seconds = Field(default=600.0, gt=0)
+    hang: values.Seconds = Field(default=30.0, gt=0)
     drain: values.Seconds = 120.0
 
 

@@ -56,6 +56,19 @@ class Cards:
                 self._read_at = began
         return self.inventory
 
+    async def as_if_idle(self) -> tuple[Inventory, set[str]]:
+        """What a new plan has to work with: the GPUs with our engines gone, and others' claims."""
+        before, inventory = self.inventory, await self.refresh()
+        inventory = before if inventory.error and not before.error else inventory
+        gpus = tuple(
+            msgspec.structs.replace(gpu, holders=(), memory_free=gpu.memory_total)
+            if gpu.uuid in self._claims
+            else gpu
+            for gpu in inventory.gpus
+        )
+        foreign = claimed_elsewhere(gpu for gpu in gpus if gpu.uuid not in self._claims)
+        return msgspec.structs.replace(inventory, gpus=gpus), foreign
+
     async def take(self, spec: ReplicaSpec) -> Slot:
         """Book the replica's cards. A floating one waits until some are free."""
         pause = 1.0
@@ -81,8 +94,11 @@ class Cards:
 
     def retire(self, gpus: Sequence[Gpu], failure: Finding) -> None:
         """Take cards out of service. If one of them is out already, the fault was that one's."""
-        if self.retired.keys().isdisjoint(gpu.uuid for gpu in gpus):
+        if not self.is_retired(gpus):
             self.retired |= {gpu.uuid: failure for gpu in gpus}
+
+    def is_retired(self, gpus: Iterable[Gpu]) -> bool:
+        return any(gpu.uuid in self.retired for gpu in gpus)
 
     def restore(self, gpus: Iterable[Gpu]) -> None:
         """Put cards back in service, because an operator says so."""

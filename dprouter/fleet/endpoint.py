@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from dprouter.fleet.inquest import Inquest
-from dprouter.fleet.profile import Wire
+from dprouter.fleet.plan import ReplicaSpec
 
 
 class Address(NamedTuple):
@@ -20,15 +20,16 @@ class Address(NamedTuple):
 
 
 class Endpoint:
-    def __init__(self, url: str, wire: Wire, *, name: str, model: str) -> None:
+    def __init__(self, spec: ReplicaSpec, url: str, model: str) -> None:
         parts = urlsplit(url)
         tls = parts.scheme == "https"
         self.url = url
         self.address = Address(parts.hostname or "", parts.port or (443 if tls else 80), tls)
         self.authority = parts.netloc
         self.base_path = parts.path
-        self.wire = wire
-        self.name = name  # what clients call the model
+        self.spec = spec
+        self.wire = spec.profile.wire
+        self.name = spec.entry.name  # what clients call the model
         self.model = model  # what the engine calls it
         self.inquest = Inquest()
 

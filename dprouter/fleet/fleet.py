@@ -1,10 +1,13 @@
-"""The replicas that exist, moved toward the ones that the plan asks for."""
+"""The replicas that exist, and the pools that they serve in."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import Any
 
 from dprouter.config import Config
 from dprouter.diagnosis.catalog import Reaction, finding_for, xid_reaction
@@ -22,47 +25,87 @@ log = logging.getLogger("dprouter")
 
 class Fleet:
     def __init__(self, config: Config, site: Site) -> None:
-        self.config = config
         self.site = site
         self.pools: dict[str, Pool[Endpoint]] = {}
         self.replicas: dict[str, Replica] = {}
         self._changed = asyncio.Event()
-        self._orders: dict[str, asyncio.Task[None]] = {}
+        self._orders: set[asyncio.Task[None]] = set()
+        self._leaving: set[Replica] = set()
+        self._coming_back: list[ReplicaSpec] = []
+        self.configure(config)
 
-    def reconcile(self, config: Config, plan: Sequence[ReplicaSpec]) -> None:
+    def configure(self, config: Config) -> None:
+        self.config = config
         self.site.timeouts = config.timeouts
         self.site.preflight.waive = config.waive
-        self.site.preflight.expect(plan)
-        self.site.cards.named = {g.uuid for s in plan if not s.slot.floating for g in s.slot.gpus}
-        for spec in plan:
-            pool = self.pools.setdefault(spec.entry.name, Pool(POLICIES[spec.entry.policy]))
-            self.replicas[spec.id] = Replica(spec, pool, self.site, self._changed.set)
-            self.replicas[spec.id].start()
+        for entry in config.models:
+            self.pools.setdefault(entry.name, Pool()).policy = POLICIES[entry.policy]
+        self._drop_empty_pools()
 
-    async def stop(self) -> None:
-        for order in self._orders.values():
-            order.cancel()
-        await asyncio.gather(*(replica.stop() for replica in self.replicas.values()))
+    def add(self, spec: ReplicaSpec, succeeding: Sequence[Replica] = ()) -> Replica:
+        pool = self.pools.setdefault(spec.entry.name, Pool(POLICIES[spec.entry.policy]))
+        replica = self.replicas[spec.id] = Replica(spec, pool, self.site, self._note_change)
+        replica.follows_another = bool(succeeding)
+        replica.restarts = sum((r.restarts for r in succeeding if r.spec.id == spec.id), Counter())
+        return replica
+
+    async def take_out(self, replica: Replica) -> None:
+        """Drain and stop a replica for good. It stays in the status until it is dropped."""
+        self._leaving.add(replica)
+        replica.stop_admitting()
+        async with replica.control:
+            await replica.drain()
+
+    def drop(self, *replicas: Replica) -> None:
+        """Forget those of the replicas that have been taken out."""
+        for replica in self._leaving.intersection(replicas):
+            self._leaving.remove(replica)
+            if self.replicas.get(replica.spec.id) is replica:
+                del self.replicas[replica.spec.id]
+        self._drop_empty_pools()
+        self._note_change()
+
+    def retire(self, replica: Replica) -> None:
+        async def carry_out() -> None:
+            await self.take_out(replica)
+            self.drop(replica)
+
+        if self._is_current(replica):
+            log.info("%s: leaving", replica.spec.id)
+            self._leaving.add(replica)
+            self._in_background(carry_out())
 
     def order(self, replica: Replica, *, restart: bool) -> None:
         """Drain a replica, and perhaps start it again. Orders are carried out in turn."""
-        earlier = self._orders.get(replica.spec.id)
 
         async def carry_out() -> None:
-            if earlier:
-                await earlier
-            await replica.drain()
-            if restart:
-                self.site.cards.restore(replica.last_gpus)
-                self.site.preflight.expect([])
-                replica.restarts["requested"] += 1
-                replica.start()
+            with self.changing([replica.spec] if restart else []):
+                async with replica.control:
+                    await replica.drain()
+                    if restart and self._is_current(replica):
+                        self.site.cards.restore(replica.last_gpus)
+                        self.site.preflight.expect([])
+                        replica.restarts["requested"] += 1
+                        replica.start()
 
-        log.info("%s: %s, as asked", replica.spec.id, "restarting" if restart else "draining")
-        replica.stop_admitting()
-        self._orders[replica.spec.id] = asyncio.create_task(
-            carry_out(), name="restart" if restart else "drain"
-        )
+        log.info("%s: %s", replica.spec.id, "restarting" if restart else "draining")
+        self._in_background(carry_out())
+
+    @contextlib.contextmanager
+    def changing(self, specs: Sequence[ReplicaSpec]) -> Iterator[None]:
+        """Let requests wait for replicas that are stopped only to come back."""
+        self._coming_back += specs
+        try:
+            yield
+        finally:
+            for spec in specs:
+                self._coming_back.remove(spec)
+            self._note_change()
+
+    async def stop(self) -> None:
+        for order in self._orders:
+            order.cancel()
+        await asyncio.gather(*(replica.stop() for replica in self.replicas.values()))
 
     def on_xid(self, event: Xid) -> None:
         reaction = xid_reaction(event.xid)
@@ -88,6 +131,10 @@ class Fleet:
         return [r for r in self.replicas.values() if r.spec.entry.name == name]
 
     @property
+    def staying(self) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if replica not in self._leaving]
+
+    @property
     def can_serve(self) -> bool:
         return any(r.state is State.READY for r in self.replicas.values())
 
@@ -100,28 +147,46 @@ class Fleet:
         """Whether nothing can ever start. A card that broke in service may yet be reset."""
         replicas = self.replicas.values()
         awaits_reset = self.site.cards.retired and any(r.has_served for r in replicas)
-        return all(r.state is State.FAILED for r in replicas) and not awaits_reset
+        all_failed = bool(replicas) and all(r.state is State.FAILED for r in replicas)
+        return all_failed and not (awaits_reset or self._coming_back)
 
-    def expects_to_serve(self, name: str) -> bool:
+    def expects_to_serve(
+        self, name: str, accepts: Callable[[ReplicaSpec], bool] | None = None
+    ) -> bool:
         """Whether requests should wait. Before the first start they don't: it can take an hour."""
-        pool = self.pools.get(name)
-        return bool(pool and pool.has_served) and any(
-            replica.is_coming or self._is_being_restarted(replica)
-            for replica in self.replicas_of(name)
-        )
-
-    def _is_being_restarted(self, replica: Replica) -> bool:
-        order = self._orders.get(replica.spec.id)
-        return order is not None and not order.done() and order.get_name() == "restart"
+        if name not in self.pools or not self.pools[name].has_served:
+            return False
+        coming = [r.spec for r in self.replicas.values() if r.is_coming] + self._coming_back
+        return any(s.entry.name == name and (accepts is None or accepts(s)) for s in coming)
 
     def why_unavailable(self, name: str) -> str:
         def describe(replica: Replica) -> str:
             after = f" after {replica.last_failure.cause}" if replica.last_failure else ""
             return f"{replica.spec.id} is {replica.state}{after}"
 
-        return f"No replica of {name} is ready: {', '.join(map(describe, self.replicas_of(name)))}."
+        reasons = ", ".join(map(describe, self.replicas_of(name)[:16])) or "it has none"
+        return f"No replica of {name} is ready: {reasons}."
+
+    async def changed(self) -> None:
+        await self._changed.wait()
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            self._changed.clear()
-            await self._changed.wait()
+            await self.changed()
+
+    def _note_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _is_current(self, replica: Replica) -> bool:
+        return self.replicas.get(replica.spec.id) is replica and replica not in self._leaving
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._orders.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._orders.discard)
+
+    def _drop_empty_pools(self) -> None:
+        in_use = {entry.name for entry in self.config.models}
+        in_use |= {replica.spec.entry.name for replica in self.replicas.values()}
+        for name in self.pools.keys() - in_use:
+            del self.pools[name]

@@ -1,4 +1,4 @@
-"""Judges a running engine."""
+"""Asks a running engine how it is: now and then, and at once when a request has failed on it."""
 
 from __future__ import annotations
 
@@ -12,56 +12,64 @@ from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.local import LocalEngine
 from dprouter.fleet.probes import Health
 from dprouter.fleet.remote import RemoteEngine
-from dprouter.fleet.states import Event
 from dprouter.routing.ledger import Backend
 
 Engine = LocalEngine | RemoteEngine
 
-_INTERVAL = 2.0
-_RECHECK = 0.5
+_INTERVAL = 3.0
+_RECHECK = 0.4
 _MAX_REFUSALS = 4
-# A busy, healthy vLLM has taken 40 s over a health check.
-_MAX_SILENCE = 60.0
+_FAULTS_IN_A_ROW = 5
+_PROBE_TIMEOUT = 5.0
 
 
 class HealthWatch:
-    """Tells of each check's result, and raises when the engine has to be replaced."""
+    """Raises when the engine has to be replaced. One that is only silent is left to `HangWatch`."""
 
     def __init__(
-        self, engine: Engine, backend: Backend[Endpoint], tell: Callable[[Event], None]
+        self, engine: Engine, backend: Backend[Endpoint], doubt: Callable[[str, bool], None]
     ) -> None:
         self._engine = engine
         self._backend = backend
-        self._tell = tell
-        self._clock = asyncio.get_running_loop().time
+        self._doubt = doubt
+        self._counts_at_last_answer = (0, 0)
+        self.is_late = False
 
     async def run(self) -> None:
         inquest = self._backend.target.inquest
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(inquest.opened.wait(), _INTERVAL)
-            await self._until_well()
-            if inquest.opened.is_set():
+            was_reported, heard = inquest.opened.is_set(), inquest.hear()
+            await self._check()
+            if was_reported:
                 await asyncio.sleep(_RECHECK)  # a dying engine fails its requests first
                 self._engine.examine()
-                await self._until_well()
-                inquest.acquit()
+                await self._check()
+                await self._check_that_it_can_answer()
+                inquest.acquit(heard)
 
-    async def _until_well(self) -> None:
+    async def _check(self) -> None:
         probes = self._engine.probes
-        began, refusals = self._clock(), 0
-        while True:
-            asked = self._clock()
+        for _ in range(_MAX_REFUSALS):
             health = await probes.health()
-            # Tokens that flow prove life better than any probe.
-            flowing = self._backend.last_progress > asked
-            if health is Health.WELL or (health is Health.LATE and flowing):
-                self._tell(Event.ANSWERED)
+            self.is_late = health is Health.LATE
+            self._doubt("health", health is Health.UNWELL)
+            if health is not Health.UNWELL:
                 return
-            self._tell(Event.MISSED_CHECK)
-            refusals += health is Health.UNWELL
-            if refusals >= _MAX_REFUSALS or self._clock() - began > _MAX_SILENCE:
-                cause = "engine-crash" if health is Health.UNWELL else "hang"
-                message = "The engine stopped passing its health checks."
-                raise Problem(self._engine.explain(finding_for(cause, message, probes.last_answer)))
             await asyncio.sleep(_RECHECK)
+        raise self._crash("The engine stopped passing its health checks.")
+
+    async def _check_that_it_can_answer(self) -> None:
+        """An engine that fails every request can still pass its health checks."""
+        answered, reports = self._backend.answered, self._backend.target.inquest.reports
+        if answered > self._counts_at_last_answer[0]:
+            self._counts_at_last_answer = (answered, reports)
+        elif reports - self._counts_at_last_answer[1] >= _FAULTS_IN_A_ROW:
+            self._counts_at_last_answer = (answered, reports)
+            if await self._engine.probes.one_token(_PROBE_TIMEOUT) is Health.UNWELL:
+                raise self._crash("The engine fails every request.")
+
+    def _crash(self, message: str) -> Problem:
+        symptom = finding_for("engine-crash", message, self._engine.probes.last_answer)
+        return Problem(self._engine.explain(symptom))

@@ -12,6 +12,7 @@ from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.probes import Probes
 from dprouter.fleet.profile import Gauges
+from dprouter.fleet.site import Site
 from dprouter.routing.ledger import Backend, Capacity
 from dprouter.routing.room import note_load
 
@@ -60,21 +61,30 @@ async def measure_capacity(spec: ReplicaSpec, probes: Probes) -> Capacity:
 
 
 class LoadWatch:
-    def __init__(self, gauges: Gauges, probes: Probes, backend: Backend[Endpoint]) -> None:
+    def __init__(
+        self, gauges: Gauges, probes: Probes, backend: Backend[Endpoint], site: Site
+    ) -> None:
+        self._site = site
         self._gauges = gauges
         self._probes = probes
         self._backend = backend
+        self._progress: float | None = None
 
     async def run(self) -> None:
         while self._gauges.running:
             await self._scrape()
-            await asyncio.sleep(SCRAPE_INTERVAL)
+            await asyncio.sleep(min(SCRAPE_INTERVAL, self._site.timeouts.hang / 4))
         await asyncio.Future()
 
     async def _scrape(self) -> None:
         backend, gauges = self._backend, self._gauges
         ours = backend.sequences
         exposition = await self._probes.metrics()
+        progress = sum(total(exposition, counter) or 0 for counter in gauges.progress)
+        if exposition and progress != self._progress:
+            if self._progress is not None:
+                backend.last_progress = asyncio.get_running_loop().time()
+            self._progress = progress
         running = total(exposition, gauges.running)
         if running is None:  # no figure is better than a stale one
             backend.foreign, backend.admission_limit = 0, None

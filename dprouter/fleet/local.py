@@ -6,8 +6,11 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import signal
 import time
 from collections.abc import AsyncIterator
+
+import psutil
 
 from dprouter.diagnosis import checks
 from dprouter.diagnosis.catalog import finding_for
@@ -30,6 +33,8 @@ log = logging.getLogger("dprouter")
 
 _RELEVANT_SECONDS = 120.0  # of a serving engine's output, before its failure
 _OOM_SAMPLE_INTERVAL = 10.0
+_BUSY = 0.3  # of a core
+_POLITE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _VAGUE = ("unknown", "engine-crash")
 # An engine can outlive these and pass its health checks, but it can't be trusted again.
 _SURVIVABLE = ("gpu-out-of-memory", "gpu-hardware")
@@ -44,6 +49,7 @@ class LocalEngine:
         self._site = site
         self._process = process
         self._ready_at: float | None = None
+        self._cpu_sample = (time.monotonic(), 0.0)
 
     @property
     def pid(self) -> int | None:
@@ -54,6 +60,7 @@ class LocalEngine:
         await race(self._raise_on_exit(), until_warm(self.probes), progress)
         if self.spec.slot.gpus and (fallback := fell_back_to_cpu(self._process.transcript.since())):
             self._site.preflight.enforce([fallback])
+        self._process.tell("look")
         self._ready_at = time.monotonic()
 
     async def watch(self) -> None:
@@ -70,8 +77,29 @@ class LocalEngine:
         finding = self._read_log()
         return symptom if finding.cause in _VAGUE else finding
 
+    def is_computing(self) -> bool:
+        """Whether its processes have been busy since the last time that this was asked."""
+        (then, used_then), now, used = self._cpu_sample, time.monotonic(), 0.0
+        for member in self._process.tree():
+            with contextlib.suppress(psutil.Error):
+                used += sum(member.cpu_times()[:2])
+        self._cpu_sample = (now, used)
+        return used - used_then > _BUSY * (now - then)
+
+    def ended_from_outside(self, failure: Finding) -> bool:
+        """Whether no request can be to blame: it was killed or stopped, or its card broke."""
+        if failure.cause in ("killed", "gpu-hardware"):
+            return True
+        if self._process.exit.done():
+            status = self._process.exit.result()
+            # With no word of why, the death of a child that ends it cleanly was a kill too.
+            return -status in _POLITE_SIGNALS or (status == 0 and not failure.evidence)
+        with contextlib.suppress(psutil.Error):
+            return any(member.status() == psutil.STATUS_STOPPED for member in self._process.tree())
+        return False
+
     async def stop(self) -> None:
-        self._process.terminate()
+        self._process.tell("stop")
         await asyncio.shield(self._process.exit)
 
     async def _raise_on_exit(self) -> None:
@@ -135,7 +163,6 @@ async def launched(spec: ReplicaSpec, site: Site, model: str) -> AsyncIterator[L
     with port_block() as port:
         cache_dir = site.state_dir / "cache" / spec.id
         launch = make_launch(spec, model=model, port=port, cache_dir=cache_dir)
-        url, name = f"http://127.0.0.1:{port}", spec.entry.name
-        endpoint = Endpoint(url, spec.profile.wire, name=name, model=launch.served_model)
+        endpoint = Endpoint(spec, f"http://127.0.0.1:{port}", launch.served_model)
         async with running(launch, site.log_of(spec.id)) as process:
             yield LocalEngine(spec, site, process, endpoint)

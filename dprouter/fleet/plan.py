@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shutil
@@ -19,6 +20,9 @@ from dprouter.fleet.profile import Profile, load_profile, shipped_profiles
 from dprouter.gpus.inventory import Gpu, Inventory
 from dprouter.gpus.placement import Ask, PlacementError, Slot, place
 
+# Keys that say how many replicas there are and how they are used, not what each one runs.
+_LIVE_KEYS = {"gpus", "gpu_groups", "replicas", "urls", "policy", "max_concurrency"}
+
 
 @dataclass(frozen=True)
 class ReplicaSpec:
@@ -32,6 +36,18 @@ class ReplicaSpec:
     def program(self) -> str:
         entry = self.entry
         return entry.command[0] if entry.command else entry.executable or self.profile.program
+
+    @functools.cached_property
+    def identity(self) -> object:
+        """Equal for two specs if one's engine can serve for the other without a restart."""
+        entry = {name: value for name, value in self.entry if name not in _LIVE_KEYS}
+        cards = "any" if self.slot.floating else [gpu.uuid for gpu in self.slot.gpus]
+        return entry, self.profile, cards, self.url
+
+    @functools.cached_property
+    def weights(self) -> tuple[str, str | None]:
+        """Equal for replicas that can continue each other's answers."""
+        return self.entry.model or self.entry.name, flag_value(self.entry.args, "--revision")
 
     @property
     def group_size(self) -> int:
@@ -120,6 +136,11 @@ def ask_of(entry: ModelEntry) -> Ask:
         replicas=entry.replicas,
         memory_fraction=entry.gpu_memory_fraction,
     )
+
+
+def flag_value(args: tuple[str, ...], flag: str) -> str | None:
+    words = [part for arg in args for part in (arg.split("=", 1) if arg[:2] == "--" else [arg])]
+    return next((words[at + 1] for at in range(len(words) - 1) if words[at] == flag), None)
 
 
 def find_program(name: str, entry: ModelEntry) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from enum import Enum, auto
 from typing import Any
 
@@ -25,6 +26,15 @@ class Health(Enum):
     WELL = auto()
     UNWELL = auto()  # it refused the connection, or says so itself
     LATE = auto()  # which a busy engine can be
+    UNKNOWN = auto()  # we couldn't ask, or it turned us away as overloaded
+
+
+def is_out_of_descriptors(error: BaseException | None) -> bool:
+    while error:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def make_client() -> httpx.AsyncClient:
@@ -59,10 +69,41 @@ class Probes:
             return Health.LATE
         except httpx.HTTPError as error:
             self.last_answer = f"no connection to {self.endpoint.url}: {error or 'timed out'}"
-            return Health.UNWELL
+            return Health.UNKNOWN if is_out_of_descriptors(error) else Health.UNWELL
         self.last_answer = f"{self.endpoint.wire.health} answered {reply.status_code}"
         # A server with no such route has still answered.
         return Health.WELL if reply.status_code < 500 else Health.UNWELL
+
+    async def one_token(self, timeout: float | None) -> Health:
+        """Make a real request, of the kind that the warm-up found to work."""
+        if self.working_path is None:
+            return await self.health()
+        url = self.endpoint.url + self.working_path
+        body = {"model": self.endpoint.model, **_REAL_REQUESTS[self.working_path]}
+        try:
+            reply = await self._client.post(url, json=body, timeout=timeout)
+        except httpx.TimeoutException:
+            return Health.LATE
+        except httpx.HTTPError as error:
+            return Health.UNKNOWN if is_out_of_descriptors(error) else Health.UNWELL
+        self.last_answer = f"a one-token request got {reply.status_code}: {reply.text[:300]}"
+        if reply.status_code in (429, 503):
+            return Health.UNKNOWN
+        return Health.UNWELL if reply.is_server_error else Health.WELL
+
+    async def count_tokens(self, text: str) -> int | None:
+        if (path := self.endpoint.wire.tokenize) is None:
+            return None
+        # Engines differ on the field's name, and each ignores the other.
+        body = {"model": self.endpoint.model, "prompt": text, "content": text}
+        try:
+            reply = await self._client.post(
+                self.endpoint.url + path, json=body | {"add_special_tokens": False}
+            )
+            counted = reply.json()
+            return int(counted.get("count") or len(counted["tokens"]))
+        except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError):
+            return None
 
     async def get_json(self, path: str) -> Any:
         try:

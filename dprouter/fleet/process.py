@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import sys
+import tempfile
 import time
 from collections import deque
 from collections.abc import AsyncIterator
@@ -15,7 +16,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from dprouter.fleet import guardian, strays
+from dprouter.fleet import strays
 from dprouter.fleet.launch import Launch
 
 MAX_LOG_SIZE = 32 * 2**20
@@ -63,10 +64,9 @@ class EngineProcess:
         except psutil.Error:
             return []
 
-    def terminate(self) -> None:
-        """Ask the engine to exit. Its guardian kills it if it takes too long."""
+    def tell(self, order: str) -> None:
         if not self.exit.done() and not self._orders.is_closing():
-            self._orders.write(b"stop\n")
+            self._orders.write(order.encode() + b"\n")
 
     def kill(self) -> None:
         self._orders.close()
@@ -95,25 +95,32 @@ class EngineProcess:
 @contextlib.asynccontextmanager
 async def running(launch: Launch, log: Path) -> AsyncIterator[EngineProcess]:
     """Run an engine for the length of the block. Nothing of it is left afterwards."""
-    script = Path(guardian.__file__)
-    order = {**vars(launch), "cwd": os.getcwd(), "log": str(log), "max_log_size": MAX_LOG_SIZE}
+    # Engines put their sockets in the temporary folder, so each gets one that goes with it.
+    with tempfile.TemporaryDirectory(
+        prefix="engine-", dir=launch.env.get("TMPDIR"), ignore_cleanup_errors=True
+    ) as temp_dir:
+        order = vars(launch) | {"env": launch.env | {"TMPDIR": temp_dir}, "temp_dir": temp_dir}
+        order |= {"cwd": os.getcwd(), "log": str(log), "max_log_size": MAX_LOG_SIZE}
+        process = EngineProcess(await _start_guardian(), launch)
+        try:
+            process.tell(json.dumps(order))
+            yield process
+        finally:
+            process.kill()
+            await asyncio.shield(process.exit)
+
+
+async def _start_guardian() -> asyncio.subprocess.Process:
     async with strays.sparing() as spare:
         # The command line doesn't say "dprouter", so that `pkill -9 -f dprouter` leaves the
         # guardians alive to clean up.
         keeper = await asyncio.create_subprocess_exec(
-            *(os.path.realpath(sys.executable), "-I", "-S", script.name),
-            cwd=script.parent,
+            *(os.path.realpath(sys.executable), "-E", "-S", "-m", "guardian"),
+            cwd=Path(__file__).parent,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the gateway alone
             limit=_MAX_MESSAGE,
         )
         spare(keeper)
-    assert keeper.stdin is not None
-    keeper.stdin.write(json.dumps(order).encode() + b"\n")
-    process = EngineProcess(keeper, launch)
-    try:
-        yield process
-    finally:
-        process.kill()
-        await asyncio.shield(process.exit)
+    return keeper

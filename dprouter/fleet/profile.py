@@ -33,6 +33,13 @@ class Wire(_Section, frozen=True):
     takes_name: bool = True
     # Whether a stream can be asked for its token counts through `stream_options`.
     stream_usage: bool = True
+    # The fields that make it go on with a final assistant message; null if it can't.
+    continues_chat: dict[str, bool] | None = None
+    # Where a text completion stops if the request gives no `max_tokens`.
+    default_text_tokens: int | None = None
+    tokenize: str | None = None
+    # Matches the message of a 5xx that is really the client's mistake.
+    client_errors: str | None = None
 
 
 class Gauges(_Section, frozen=True):
@@ -40,6 +47,7 @@ class Gauges(_Section, frozen=True):
 
     running: str | None = None
     waiting: str | None = None
+    progress: tuple[str, ...] = ()  # counters that grow while an answer is being generated
     kv_tokens: str | None = None
     # If the size is in that metric's labels: lists of labels to multiply, the preferred first.
     kv_labels: tuple[tuple[str, ...], ...] = ()

@@ -21,9 +21,7 @@ class RemoteEngine:
     def __init__(self, spec: ReplicaSpec, site: Site) -> None:
         assert spec.url is not None
         self.spec = spec
-        name = spec.entry.name
-        endpoint = Endpoint(spec.url, spec.profile.wire, name=name, model=name)
-        self.probes = Probes(site.client, endpoint)
+        self.probes = Probes(site.client, Endpoint(spec, spec.url, spec.entry.name))
 
     async def start(self) -> None:
         if await self.probes.health() is not Health.WELL:
@@ -44,6 +42,12 @@ class RemoteEngine:
 
     def explain(self, symptom: Finding) -> Finding:
         return symptom
+
+    def is_computing(self) -> bool:
+        return False
+
+    def ended_from_outside(self, failure: Finding) -> bool:
+        return False
 
     async def stop(self) -> None:
         """It isn't ours to stop."""

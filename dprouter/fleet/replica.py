@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import logging
 import time
 from collections import Counter
@@ -13,9 +14,11 @@ import msgspec
 from dprouter.diagnosis.catalog import Reaction, finding_for, reaction_to
 from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet.endpoint import Endpoint
+from dprouter.fleet.hangs import HangWatch
 from dprouter.fleet.health import Engine, HealthWatch
 from dprouter.fleet.load import LoadWatch, measure_capacity
 from dprouter.fleet.plan import ReplicaSpec
+from dprouter.fleet.probes import is_out_of_descriptors
 from dprouter.fleet.racing import race
 from dprouter.fleet.runs import ready_engine
 from dprouter.fleet.site import Site
@@ -31,6 +34,7 @@ _FIRST_BACKOFF = 0.5
 # An engine that ran this long, or answered this many, was not in a crash loop.
 _STABLE_SECONDS = 60.0
 _STABLE_ANSWERS = 10
+_TIME_TO_REPORT = 0.05  # for the requests that were on an engine when it ended
 _PATIENCE = 30.0
 _EXPLAIN_AGAIN_AFTER = 300.0
 
@@ -47,19 +51,21 @@ class Replica:
         self.last_failure: Finding | None = None
         self.last_gpus = spec.slot.gpus
         self.has_served = False
+        self.follows_another = False  # whose memory may not be free yet
+        self.control = asyncio.Lock()  # held by whoever is draining or restarting it
         self._pool = pool
         self._site = site
         self._on_change = on_change
         self._life: asyncio.Task[None] | None = None
         self._interruptions: asyncio.Queue[Finding] = asyncio.Queue()
         self._stopping = False
-        self._crashes = 0
+        self.crashes = 0
         self._last_served = time.monotonic()
 
     @property
     def is_coming(self) -> bool:
         """Whether a request that waits for this replica has reason to."""
-        if self.state in (State.STOPPED, State.FAILED, State.DRAINING):
+        if self._stopping or self.state in (State.STOPPED, State.FAILED, State.DRAINING):
             return False
         if self.backend or (self.state is not State.WAITING and not self.spec.url):
             return True
@@ -79,9 +85,18 @@ class Replica:
         return self.backend.raw_tokens if is_raw else self.backend.outstanding_tokens
 
     def start(self) -> None:
-        self._crashes, self._stopping = 0, False
+        self.crashes, self._stopping, self._last_served = 0, False, time.monotonic()
         self._tell(Event.START)
         self._life = asyncio.create_task(self._live())
+
+    def update(self, spec: ReplicaSpec) -> None:
+        """Take a spec of the same identity."""
+        self.spec = spec
+        if self.backend:
+            limit = spec.entry.max_concurrency
+            self.backend.capacity = dataclasses.replace(
+                self.backend.capacity, max_concurrency=limit
+            )
 
     def interrupt(self, failure: Finding) -> None:
         """End the running engine, for a reason that it can't see itself."""
@@ -118,14 +133,14 @@ class Replica:
                 failure, was_serving = await self._run_engine()
                 if self._stopping:
                     return
-                self._crashes += 1
+                self.crashes += 1
                 self._record(failure)
                 self._tell(
                     Event.CRASHED if self._may_retry(failure, was_serving) else Event.GAVE_UP
                 )
                 if self.state is not State.BACKOFF:
                     return
-                await asyncio.sleep(_FIRST_BACKOFF * 2 ** min(self._crashes - 1, MAX_CRASHES))
+                await asyncio.sleep(_FIRST_BACKOFF * 2 ** min(self.crashes - 1, MAX_CRASHES))
                 self.restarts[failure.cause] += 1
                 self._tell(Event.START)
         finally:
@@ -140,7 +155,7 @@ class Replica:
             return self.spec.slot.floating
         # What ends a serving engine may have been one request; what ends a start will end the next.
         is_config_fault = reaction is Reaction.GIVE_UP or failure.cause == "gpu-out-of-memory"
-        return self._crashes < MAX_CRASHES and (was_serving or not is_config_fault)
+        return self.crashes < MAX_CRASHES and (was_serving or not is_config_fault)
 
     async def _run_engine(self) -> tuple[Finding, bool]:
         """Run one engine to its end. Return what ended it, and whether it had become ready."""
@@ -150,7 +165,7 @@ class Replica:
             async with ready_engine(
                 self.spec,
                 self._site,
-                is_restart=self.has_served or self._crashes > 0,
+                is_restart=self.has_served or self.follows_another or self.crashes > 0,
                 on_launch=self._on_launch,
                 on_obstacle=self._record,
             ) as engine:
@@ -159,6 +174,7 @@ class Replica:
         except Problem as problem:
             return problem.finding, False
         except Exception as error:  # a replica must never be left without a supervisor
+            self.crashes -= is_out_of_descriptors(error)  # our trouble, not the engine's
             if not isinstance(error, OSError):
                 log.exception("%s: a bug in dprouter", self.spec.id)
             return finding_for("unknown", "The engine could not be run.", repr(error)), False
@@ -177,21 +193,32 @@ class Replica:
         self._pool.add(backend, asyncio.get_running_loop().time())
         self.has_served = True
         self._tell(Event.ANSWERED)
-        failure = finding_for("killed", "The engine was stopped.")
+        failure, doubts = finding_for("killed", "The engine was stopped."), set()
+
+        def doubt(reason: str, holds: bool) -> None:
+            doubts.add(reason) if holds else doubts.discard(reason)
+            self._tell(Event.MISSED_CHECK if doubts else Event.ANSWERED)
+
+        health = HealthWatch(engine, backend, doubt)
+        hangs = HangWatch(engine, backend, health, self._site, doubt)
+        load = LoadWatch(self.spec.profile.metrics, engine.probes, backend, self._site)
         try:
-            health = HealthWatch(engine, backend, self._tell)
-            load = LoadWatch(self.spec.profile.metrics, engine.probes, backend)
-            await race(self._raise_interruption(), engine.watch(), health.run(), load.run())
+            await race(
+                self._raise_interruption(), engine.watch(), health.run(), hangs.run(), load.run()
+            )
         except Problem as problem:
             failure = failure if self._stopping else problem.finding
         finally:
-            self._tell(Event.MISSED_CHECK)
+            doubt("ended", True)
             self._pool.remove(backend)
-            self._last_served = time.monotonic()
-            self.backend = None
-            failure = endpoint.inquest.close(failure)
+            self.backend, self._last_served = None, time.monotonic()
+            try:
+                await asyncio.sleep(_TIME_TO_REPORT)
+            finally:
+                from_outside = engine.ended_from_outside(failure)
+                failure = endpoint.inquest.close(failure, from_outside=from_outside)
         if time.monotonic() - since > _STABLE_SECONDS or backend.answered >= _STABLE_ANSWERS:
-            self._crashes = 0
+            self.crashes = 0
         return failure
 
     async def _raise_interruption(self) -> None:

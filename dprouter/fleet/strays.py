@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable
 
 import psutil
 
-from dprouter.fleet.guardian import become_subreaper
+from dprouter.fleet.guardian.tree import become_subreaper
 from dprouter.fleet.launch import Launch
 
 _PATIENCE = 10.0

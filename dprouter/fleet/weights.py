@@ -9,7 +9,7 @@ from dprouter.config import ModelEntry
 from dprouter.diagnosis.catalog import finding_for
 from dprouter.diagnosis.finding import Problem
 from dprouter.fleet.hub import ModelUnavailable, fetch_model
-from dprouter.fleet.plan import ReplicaSpec
+from dprouter.fleet.plan import ReplicaSpec, flag_value
 
 
 class Weights:
@@ -42,8 +42,3 @@ class Weights:
 def is_on_a_hub(entry: ModelEntry) -> bool:
     """Whether we fetch the model. A `command` may run where our files can't be seen."""
     return bool(entry.model) and not (entry.command or entry.is_local or entry.hub == "none")
-
-
-def flag_value(args: tuple[str, ...], flag: str) -> str | None:
-    words = [part for arg in args for part in (arg.split("=", 1) if arg[:2] == "--" else [arg])]
-    return next((words[at + 1] for at in range(len(words) - 1) if words[at] == flag), None)

@@ -1,0 +1,56 @@
+"""The engine's output, and the guardian's reports to the gateway."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import sys
+import threading
+import time
+from typing import Any
+
+_REPORT_INTERVAL = 0.1
+_MAX_REPORT = 512 * 1024
+_LOG_BACKUPS = 2
+
+
+def report(**message: Any) -> None:
+    with contextlib.suppress(OSError):  # the gateway is gone, as its pipe will tell
+        sys.stdout.buffer.write(json.dumps(message).encode() + b"\n")
+        sys.stdout.buffer.flush()
+
+
+class Output(threading.Thread):
+    """Copies the engine's output to a rotated log, and keeps the newest of it for the gateway."""
+
+    def __init__(self, source: int, path: str, max_size: int) -> None:
+        super().__init__(daemon=True)
+        self._source, self._path, self._max_size = source, path, max_size
+
+    def run(self) -> None:
+        unreported, next_report, is_open = bytearray(), 0.0, True
+        while is_open:
+            patience = max(next_report - time.monotonic(), 0) if unreported else None
+            if select.select([self._source], [], [], patience)[0]:
+                data = os.read(self._source, 65536)
+                is_open = bool(data)
+                unreported += data
+                del unreported[:-_MAX_REPORT]
+                with contextlib.suppress(OSError):  # a full disk must not stop the engine
+                    self._append(data)
+            if unreported and (time.monotonic() >= next_report or not is_open):
+                report(output=unreported.decode(errors="replace"))
+                unreported, next_report = bytearray(), time.monotonic() + _REPORT_INTERVAL
+
+    def _append(self, data: bytes) -> None:
+        with open(self._path, "ab") as log:
+            log.write(data)
+            full = log.tell() >= self._max_size
+        if full:
+            names = [self._path, *(f"{self._path}.{n + 1}" for n in range(_LOG_BACKUPS))]
+            for age in reversed(range(_LOG_BACKUPS)):
+                with contextlib.suppress(FileNotFoundError):
+                    os.replace(names[age], names[age + 1])
+            open(self._path, "ab").close()

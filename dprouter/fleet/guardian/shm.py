@@ -1,0 +1,56 @@
+"""The files in /dev/shm that an engine made. Killed, it can't remove them itself."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+
+_SHM = "/dev/shm"
+_LOOKS = 8  # at a new file, before it is taken for somebody else's
+
+
+class SharedMemory:
+    def __init__(self) -> None:
+        self._older = set(_files())
+        self._looks: dict[int, int] = {}
+        self._own: set[int] = set()
+
+    def look(self, tree: Callable[[], Iterable[int]], *, thoroughly: bool = False) -> None:
+        """Note which new files the engine's processes use. Afterwards, nothing would tell."""
+        files = _files().keys()
+        self._own &= files
+        new = files - self._older - self._own
+        self._looks = {inode: self._looks.get(inode, 0) + 1 for inode in new}
+        if new and (thoroughly or min(self._looks.values()) <= _LOOKS):
+            self._own |= new & _used_by(tree())
+
+    def remove(self) -> None:
+        """Remove the engine's files, except any that another process uses too."""
+        if self._own:
+            unused = self._own - _used_by(int(pid) for pid in os.listdir("/proc") if pid.isdigit())
+            for inode, path in _files().items():
+                if inode in unused:
+                    with contextlib.suppress(OSError):
+                        os.unlink(path)
+
+
+def _files() -> dict[int, str]:
+    """By inode, because a semaphore is mapped under a temporary name."""
+    try:
+        with os.scandir(_SHM) as entries:
+            return {entry.inode(): entry.path for entry in entries}
+    except OSError:
+        return {}
+
+
+def _used_by(pids: Iterable[int]) -> set[int]:
+    inodes: set[int] = set()
+    for pid in pids:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", errors="replace") as maps:
+            inodes.update(int(line.split()[4]) for line in maps if f" {_SHM}/" in line)
+            for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    if os.readlink(link := f"/proc/{pid}/fd/{descriptor}").startswith(_SHM):
+                        inodes.add(os.stat(link).st_ino)
+    return inodes

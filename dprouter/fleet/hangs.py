@@ -1,0 +1,94 @@
+"""Judges an engine by its progress. A frozen one can go on passing its health checks for ever."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+from dprouter.diagnosis.catalog import finding_for
+from dprouter.diagnosis.finding import Problem
+from dprouter.fleet.endpoint import Endpoint
+from dprouter.fleet.health import Engine, HealthWatch
+from dprouter.fleet.probes import Health
+from dprouter.fleet.site import Site
+from dprouter.routing.ledger import Backend
+
+# Shares of `timeouts.hang`.
+_PROBE_AFTER = 1 / 6
+_AVOID_AFTER = 1 / 3
+# Tokens a second that a slow engine is given for its prefill, before and after it is measured.
+_UNKNOWN_RATE = 250.0
+_SLOW_RATE = 2000.0
+_LONGEST_UNSEEN_ANSWER = 3600.0
+
+
+class HangWatch:
+    def __init__(
+        self,
+        engine: Engine,
+        backend: Backend[Endpoint],
+        health: HealthWatch,
+        site: Site,
+        doubt: Callable[[str, bool], None],
+    ) -> None:
+        self._engine = engine
+        self._backend = backend
+        self._health = health
+        self._site = site
+        self._doubt = doubt
+        self._clock = asyncio.get_running_loop().time
+        self._alive_at = self._clock()
+
+    async def run(self) -> None:
+        probe: asyncio.Task[None] | None = None
+        try:
+            while True:
+                patience = self._site.timeouts.hang
+                await asyncio.sleep(min(patience / 12, 1.0))
+                silence = self._silence()
+                if silence > patience * _PROBE_AFTER and (probe is None or probe.done()):
+                    probe = asyncio.create_task(self._probe())
+                if silence > patience * _AVOID_AFTER:
+                    silence -= self._prefill_allowance()
+                self._doubt("silence", silence > patience * _AVOID_AFTER)
+                if silence > patience:
+                    message = f"The engine made no progress for {patience:g} s."
+                    symptom = finding_for("hang", message, "a one-token request got no answer")
+                    raise Problem(self._engine.explain(symptom))
+        finally:
+            if probe:
+                probe.cancel()
+
+    def _silence(self) -> float:
+        backend, now = self._backend, self._clock()
+        has_work = backend.leases or self._health.is_late
+        if not has_work and backend.ready:
+            self._alive_at = now
+        silence = now - max(self._alive_at, backend.last_progress)
+        if silence > self._site.timeouts.hang * _PROBE_AFTER and self._computes_unseen(now):
+            self._alive_at = now
+        return silence
+
+    async def _probe(self) -> None:
+        if await self._engine.probes.one_token(timeout=None) is not Health.LATE:
+            self._alive_at = self._clock()
+
+    def _computes_unseen(self, now: float) -> bool:
+        """With no stream and no counter to watch, and a probe that may queue, CPU time must do."""
+        leases = self._backend.leases
+        if self._engine.spec.profile.metrics.progress or any(x.generated for x in leases):
+            return False
+        youngest = max((lease.began for lease in leases), default=0.0)
+        return now - youngest < _LONGEST_UNSEEN_ANSWER and self._engine.is_computing()
+
+    def _prefill_allowance(self) -> float:
+        backend = self._backend
+        unanswered = [lease for lease in backend.leases if not lease.generated]
+        rate = backend.rate / 2 if backend.prefill_rate.samples else _UNKNOWN_RATE
+        if len(unanswered) == len(backend.leases):
+            # Many unstreamed requests look unread for ever, but only the oldest can be blocking.
+            largest = max((lease.work for lease in unanswered), default=0)
+            return max(backend.queued_work, largest) / min(rate, _SLOW_RATE)
+        # What came after the streams fell silent can't be why they did.
+        went_quiet = backend.last_progress + 1
+        return sum(x.work for x in backend.prefilling if x.began < went_quiet) / rate

@@ -1,0 +1,121 @@
+"""The one loop that moves the fleet toward a plan: at start-up, on reload and on discovery."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dprouter.config import Config
+from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.fleet.fleet import Fleet
+from dprouter.fleet.local import prepare
+from dprouter.fleet.plan import ReplicaSpec
+from dprouter.fleet.replica import Replica
+from dprouter.fleet.rollout import Replacement, compare, named_cards
+from dprouter.fleet.states import State
+
+log = logging.getLogger("dprouter")
+
+
+@dataclass
+class Progress:
+    """Plans are numbered as they come."""
+
+    wanted: int = 0
+    finished: int = 0
+    failure: Finding | None = None  # what stopped the last one
+
+
+class Reconciler:
+    def __init__(self, fleet: Fleet) -> None:
+        self.progress = Progress()
+        self._fleet = fleet
+        self._plan: Sequence[ReplicaSpec] = ()
+        self._has_news = asyncio.Event()
+
+    def want(self, config: Config, plan: Sequence[ReplicaSpec]) -> int:
+        """Settings apply at once. A rollout that is under way finishes its step first."""
+        self._fleet.configure(config)
+        self._plan = plan
+        self.progress.wanted += 1
+        self._has_news.set()
+        return self.progress.wanted
+
+    async def run(self) -> None:
+        while True:
+            await self._has_news.wait()
+            self._has_news.clear()
+            number, failure = self.progress.wanted, None
+            try:
+                await self._move_to(self._plan)
+            except Problem as problem:
+                failure = problem.finding
+                log.error("The rollout has stopped, and the old replicas stay: %s", failure)
+            self._fleet.site.cards.named = named_cards(
+                [r.spec for r in self._fleet.replicas.values()]
+            )
+            if not self._has_news.is_set():
+                self.progress.finished, self.progress.failure = number, failure
+
+    async def _move_to(self, plan: Sequence[ReplicaSpec]) -> None:
+        fleet = self._fleet
+        changes = compare(fleet.staying, plan, taken=set(fleet.replicas))
+        fleet.site.cards.named |= named_cards(plan)
+        fleet.site.preflight.expect(changes.added)
+        for replica, spec in changes.kept.items():
+            replica.update(spec)
+            if replica.state is State.FAILED and not fleet.site.cards.is_retired(replica.last_gpus):
+                fleet.order(replica, restart=True)
+        for spec in changes.added:
+            fleet.add(spec).start()
+
+        # A pool that is being replaced keeps its surplus until the new version has proved itself.
+        changing = {step.new.entry.name for step in changes.replaced}
+        for replica in changes.removed:
+            if replica.spec.entry.name not in changing:
+                fleet.retire(replica)
+        for step in changes.replaced:
+            if self._has_news.is_set():
+                return
+            await self._replace(step)
+        for replica in changes.removed:
+            fleet.retire(replica)
+
+    async def _replace(self, step: Replacement) -> None:
+        fleet = self._fleet
+        await prepare(step.new, fleet.site)  # a download or a plain mistake should cost no capacity
+        log.info(
+            "%s: replacing %s", step.new.id, ", ".join(r.spec.id for r in step.old) or "nothing"
+        )
+        had_to_wait = any(replica.state is State.WAITING for replica in step.old)
+        with fleet.changing([step.new, *(replica.spec for replica in step.old)]):
+            await asyncio.gather(*map(fleet.take_out, step.old))
+            new = fleet.add(step.new, succeeding=step.old)
+            new.start()
+            try:
+                if not (had_to_wait and step.new.slot.floating):
+                    await self._until_ready(new)
+            except Problem as problem:
+                await fleet.take_out(new)
+                for replica in step.old:
+                    back = fleet.add(replica.spec, succeeding=[replica])
+                    back.last_failure = problem.finding
+                    back.start()
+                raise
+            finally:
+                fleet.drop(*step.old, new)
+
+    async def _until_ready(self, replica: Replica) -> None:
+        while replica.backend is None:
+            if replica.crashes or not replica.is_coming:
+                raise Problem(replica.last_failure or _no_room(replica))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._fleet.changed(), 1)
+
+
+def _no_room(replica: Replica) -> Finding:
+    message = f"{replica.spec.id} is {replica.state}, and did not get to start."
+    return Finding("gpu-memory-taken", message, "See what holds its GPUs with `nvidia-smi`.")

@@ -1,0 +1,50 @@
+"""What `serve` prints as it starts."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import shlex
+from pathlib import Path
+
+from dprouter.config import Config, is_loopback
+from dprouter.diagnosis.finding import Finding
+from dprouter.fleet.fleet import Fleet
+from dprouter.fleet.plan import ReplicaSpec
+
+log = logging.getLogger("dprouter")
+
+
+def print_plan(
+    config: Config, plan: list[ReplicaSpec], remarks: list[Finding], state_dir: Path
+) -> None:
+    rows = [(s.id, s.where, s.profile.name, s.entry.model or s.entry.name) for s in plan]
+    widths = [max((len(row[column]) for row in rows), default=0) for column in range(4)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    log.info("Plan:\n  %s", "\n  ".join([*lines, f"Logs are in {state_dir / 'logs'}"]))
+    for remark in remarks:
+        log.warning("%s", remark)
+    if is_loopback(config.host) and _in_container():
+        log.warning(
+            "%s is loopback inside a container, where a published port can't reach it. "
+            "To use the gateway from outside, set `host: 0.0.0.0`.",
+            config.host,
+        )
+
+
+async def print_example(fleet: Fleet, url: str) -> None:
+    """Once the replicas have settled, print a request that works."""
+    await fleet.until(lambda: fleet.can_serve and fleet.is_settled)
+    probes = next(r.engine.probes for r in fleet.replicas.values() if r.backend and r.engine)
+    if path := probes.working_path:
+        body = json.dumps(probes.example())
+        curl = f"curl {url}{path} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+        if fleet.config.api_keys:
+            curl += ' -H "Authorization: Bearer $API_KEY"'
+        log.info("Ready. Try it:\n\n  %s\n", curl)
+
+
+def _in_container() -> bool:
+    marks = ("/.dockerenv", "/run/.containerenv")
+    return "KUBERNETES_SERVICE_HOST" in os.environ or any(map(os.path.exists, marks))

@@ -1,0 +1,125 @@
+import contextlib
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.gateway import HELLO, events_of, standin, text_of, until
+from tests.support.nvml import GIB, FakeNvml
+from tests.support.standin import answer
+
+
+@contextlib.contextmanager
+def traffic(gateway):
+    """Keep streams going through the block, and check every one."""
+    done = threading.Event()
+
+    def ask():
+        while not done.is_set():
+            with gateway.stream(max_tokens=16, standin={"delay": 0.005}) as reply:
+                assert text_of(events_of(reply.iter_lines())) == answer(HELLO, 16)
+
+    with ThreadPoolExecutor(3) as threads:
+        clients = [threads.submit(ask) for _ in range(3)]
+        try:
+            yield
+        finally:
+            done.set()
+    for client in clients:
+        client.result()
+
+
+def pids(gateway):
+    return {replica["id"]: replica["pid"] for replica in gateway.replicas()}
+
+
+def reload(gateway, *models, **keys):
+    gateway.write_config({"models": models} | keys)
+    return gateway.command("reload")
+
+
+def test_keys_and_models_change_at_once_and_the_rest_is_left_alone(serve):
+    gateway = serve(standin(), standin(name="old"), api_keys=["first"])
+    before = pids(gateway)["m-0"]
+    models = [standin(replicas=2, max_concurrency=9), standin(name="new")]
+    gateway.write_config({"models": models, "api_keys": ["second"]})
+    gateway.process.send_signal(signal.SIGHUP)
+    until(lambda: gateway.get("/v1/models").status_code == 401)
+    gateway.headers = {"x-api-key": "second"}
+    until(lambda: pids(gateway).keys() == {"m-0", "m-1", "new-0"})
+    assert pids(gateway.ready())["m-0"] == before
+    assert [gateway.chat(model=name).status_code for name in ("old", "new")] == [404, 200]
+
+
+def test_an_invalid_file_changes_nothing(serve):
+    gateway = serve(standin())
+    before = pids(gateway)
+    refused = reload(gateway, standin(replcas=2), api_keys=["new"])
+    assert refused.returncode == 2
+    assert "config.yaml:" in refused.stderr
+    assert (pids(gateway), gateway.chat().status_code) == (before, 200)
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_changed_replicas_are_replaced_one_at_a_time_with_no_answer_lost(serve, replicas):
+    gateway = serve(standin(replicas=replicas))
+    before, fewest_ready = pids(gateway), replicas
+    with traffic(gateway), ThreadPoolExecutor(1) as thread:
+        rollout = thread.submit(reload, gateway, standin(replicas=replicas, env={"VERSION": 2}))
+        while not rollout.done():
+            fewest_ready = min(fewest_ready, gateway.states().count("ready"))
+    assert (rollout.result().returncode, fewest_ready) == (0, replicas - 1)
+    assert pids(gateway).keys() == before.keys()
+    assert {gateway.engine(id)["env"]["VERSION"] for id in before} == {"2"}
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_version_that_fails_to_start_is_rolled_back(serve, tmp_path, replicas):
+    (tmp_path / "crash").write_text("vllm: error: unrecognized arguments: --new")
+    gateway = serve(standin(replicas=replicas))
+    before = pids(gateway)
+    with traffic(gateway):
+        failed = reload(gateway, standin("--crash-while", tmp_path / "crash", replicas=replicas))
+        gateway.ready()
+    assert failed.returncode == 1
+    assert "bad-argument" in failed.stderr
+    assert len(set(pids(gateway).values()) - set(before.values())) == 1
+    assert not any("--crash-while" in gateway.engine(id)["argv"] for id in before)
+
+
+def test_replicas_keep_their_cards_and_regroup_when_asked(serve, vllm, tmp_path):
+    nvml = FakeNvml(tmp_path, 4)
+    gateway = serve(vllm | {"gpus": [0, 1, 2]}, options={"env": nvml.env})
+    before = pids(gateway)
+    assert reload(gateway, vllm | {"gpus": [1, 2, 3]}).returncode == 0
+    assert {r["id"]: r["gpus"] for r in gateway.replicas()} == {"m-0": [3], "m-1": [1], "m-2": [2]}
+    assert all(pids(gateway)[id] == before[id] for id in ("m-1", "m-2"))
+    with traffic(gateway):
+        assert reload(gateway, vllm | {"gpus": [[1, 2]]}).returncode == 0
+    until(lambda: [replica["gpus"] for replica in gateway.replicas()] == [[1, 2]])
+
+
+def test_cards_that_our_own_engines_fill_still_count_as_ours(serve, vllm, tmp_path):
+    nvml = FakeNvml(tmp_path, 2)
+    gateway = serve(vllm, options={"env": nvml.env})
+    before = pids(gateway)
+    for replica in gateway.replicas():
+        nvml.update(replica["gpus"][0], holders={replica["pid"]: 70 * GIB})
+    assert reload(gateway, vllm | {"policy": "round_robin"}).returncode == 0
+    assert pids(gateway) == before
+
+
+def test_drain_waits_for_open_streams_and_restart_brings_the_replica_back(serve):
+    gateway = serve(standin(replicas=2))
+    with gateway.stream(standin={"hold_at": 2}) as reply, ThreadPoolExecutor(1) as thread:
+        id = reply.headers["x-dprouter-replica"]
+        engine, draining = gateway.engine(id), thread.submit(gateway.command, "drain", id)
+        until(lambda: gateway.replica(id)["state"] == "draining")
+        assert id not in {gateway.chat().headers["x-dprouter-replica"] for _ in range(4)}
+        engine.set(released=True)
+        assert text_of(events_of(reply.iter_lines())) == answer(HELLO, 16)
+    assert draining.result().stdout == f"{id} is stopped\n"
+    assert gateway.command("restart", id).returncode == 0
+    assert gateway.states() == ["ready", "ready"]
+    assert "m-0, m-1" in gateway.command("drain", "m-7").stderr
