@@ -12,7 +12,10 @@ from collections import deque
 from bench import results
 from dprouter.gateway.access import Caller
 from dprouter.gateway.body import Body
-from dprouter.gateway.call import ROUTES, Call
+from dprouter.gateway.call import Call
+from dprouter.gateway.names import Model
+from dprouter.gateway.prompt import read_prompt
+from dprouter.gateway.routes import CHAT
 from dprouter.routing.demand import Tenant
 from dprouter.routing.ledger import Backend, Capacity
 from dprouter.routing.pool import Pool
@@ -29,7 +32,7 @@ def decision_micros(replicas, prompt_bytes=16_000, count=3000):
     def words(size):
         return " ".join(f"word{rng.randrange(10_000):04}" for _ in range(size // 9))
 
-    system = words(2000)
+    system, caller = words(2000), Caller(Tenant())
     for number in range(count + replicas * _STREAMS_PER_REPLICA):
         earlier = rng.choice(turns[-100:]) if number % 2 else words(prompt_bytes - 2500)
         turns.append(earlier)
@@ -38,7 +41,8 @@ def decision_micros(replicas, prompt_bytes=16_000, count=3000):
         body = Body(json.dumps({"messages": messages, "stream": True}).encode())
 
         began = time.perf_counter()
-        demand = Call("id", ROUTES[0], body, Caller(Tenant()), "m", pool).demand()
+        prompt = read_prompt(body, CHAT.prompt_fields)
+        demand = Call("id", CHAT, body, prompt, caller, Model("m"), pool).demand()
         leases.append(pool.acquire(demand, number))
         times.append((time.perf_counter() - began) * 1e6)
 

@@ -5,9 +5,19 @@ port: 8000                  # 0 picks a free one
 api_keys: []                # strings, or mappings:
 # - key: ${TEAM_KEY}
 #   name: team
+#   models: null            # the only ones that it may use
 #   priority: 0             # higher goes first
+#   limits:
+#     requests_per_minute: null
+#     tokens_per_minute: null
+#     concurrency: null
 allow_anonymous: false      # must be true to listen beyond loopback with no key
 state_dir: null             # logs and the URL; null: under XDG_STATE_HOME, one per instance
+tls: null
+#   cert: fullchain.pem
+#   key: privkey.pem
+cors_origins: []            # such as [https://chat.example.com]
+extra_routes: []            # more of the engines' POST routes to forward, such as [/classify]
 waive: []                   # causes whose checks only warn, such as [shm-too-small]
 
 queue:                      # for requests that no replica has room for
@@ -23,6 +33,7 @@ timeouts:                   # seconds
 models:                     # entries with the same name form one pool
   - model: Qwen/Qwen2.5-7B-Instruct  # a hub id, a folder or a file
     name: null              # what clients ask for; null: the model as written
+    aliases: []             # other names for it
     policy: least_tokens    # or raw_tokens, least_requests, round_robin
     max_concurrency: null   # requests on one replica at once
     hub: null               # huggingface, modelscope or none; null follows VLLM_USE_MODELSCOPE
@@ -41,3 +52,4 @@ models:                     # entries with the same name form one pool
     command: null           # a whole launch line of your own: [my-server, --port, "{port}"]
     stop_command: null      # for what a signal can't reach: docker stop mine-{replica}
     urls: []                # engines that something else runs: [http://127.0.0.1:9001]
+    api_key: null           # what the engines are sent; null: a random one, or none for urls

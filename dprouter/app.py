@@ -29,8 +29,10 @@ from dprouter.fleet.weights import Weights
 from dprouter.gateway.access import Access
 from dprouter.gateway.admin import AdminApi
 from dprouter.gateway.api import ModelApi
+from dprouter.gateway.front import Front
+from dprouter.gateway.intake import Intake
 from dprouter.gateway.relay import Relay
-from dprouter.gateway.server import listen, serving, url_of
+from dprouter.gateway.server import listen, load_certificate, serving, url_of
 from dprouter.gpus.events import watch_gpus
 from dprouter.gpus.inventory import read_inventory
 from dprouter.instance import Instance, claim_state_dir, published
@@ -74,13 +76,14 @@ async def _serve(
     print_plan(config, plan, remarks + lost_cards(inventory, plan), state_dir)
 
     async with contextlib.AsyncExitStack() as stack:
+        tls = load_certificate(config)
         listener = stack.enter_context(listen(config))
-        url, token = url_of(listener), secrets.token_urlsafe()
+        url, token = url_of(listener, tls=bool(tls)), secrets.token_urlsafe()
         client = await stack.enter_async_context(make_client())
         weights = await stack.enter_async_context(contextlib.aclosing(Weights()))
         fleet = Fleet(config, Site(state_dir, client, weights, Cards(inventory)))
         reconciler, metrics, access = Reconciler(fleet), Metrics(fleet), Access(config, token)
-        relay, reloader = Relay(fleet, metrics), Reloader(load, fleet, reconciler, access)
+        relay, reloader = Relay(fleet, metrics), Reloader(load, fleet, reconciler, access, tls)
         admin = AdminApi(fleet, relay, metrics, access, reconciler.progress, reloader.reload)
 
         def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -92,7 +95,9 @@ async def _serve(
         in_background(relay.keep_streams_alive())
         if inventory.gpus:
             in_background(watch_gpus(fleet.on_xid))
-        await stack.enter_async_context(serving(listener, ModelApi(fleet, relay, access), admin))
+        intake = await stack.enter_async_context(contextlib.aclosing(Intake(fleet)))
+        front = Front(fleet, ModelApi(fleet, relay, access, intake), admin)
+        await stack.enter_async_context(serving(listener, tls, front, fleet))
         instance = Instance(url, os.getpid(), str(path or ""), str(state_dir), token)
         stack.enter_context(published(instance))
         log.info("Listening on %s", url)

@@ -39,14 +39,16 @@ class Locator:
             url = url.rstrip("/").removesuffix("/v1")
             spelt_out = url.replace("//localhost:", "//127.0.0.1:")
             tokens = (i.admin_token for i in self._instances() if i.url == spelt_out)
-            return Gateway(url, os.environ.get("DPROUTER_ADMIN_TOKEN") or next(tokens, ""))
+            if token := next(tokens, None):
+                return Gateway(url, token, is_local=True)
+            return Gateway(url, os.environ.get("DPROUTER_ADMIN_TOKEN", ""))
         found = self._instances()
         if not found:
             raise NotRunning("No dprouter is running there. Start one with `dprouter serve`.")
         if len(found) > 1:
             choices = "".join(f"\n  --state-dir {i.state_dir}  ({i.url})" for i in found)
             raise InstanceError(f"Several dprouters are running. Choose one:{choices}")
-        return Gateway(found[0].url, found[0].admin_token)
+        return Gateway(found[0].url, found[0].admin_token, is_local=True)
 
     def _instances(self) -> list[Instance]:
         if self.state_dir:
@@ -56,7 +58,9 @@ class Locator:
 
 
 class Gateway:
-    def __init__(self, url: str, token: str) -> None:
+    def __init__(self, url: str, token: str, *, is_local: bool = False) -> None:
+        # Its certificate is for its public name, and its locked record has vouched for the port.
+        self._verify = not is_local and url.startswith("https:")
         self.url = url
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
@@ -89,7 +93,12 @@ class Gateway:
     def ask(self, method: str, path: str, timeout: float | None = 10) -> dict[str, Any]:
         try:
             reply = httpx.request(
-                method, self.url + path, headers=self._headers, trust_env=False, timeout=timeout
+                method,
+                self.url + path,
+                headers=self._headers,
+                verify=self._verify,
+                trust_env=False,
+                timeout=timeout,
             )
             answer: dict[str, Any] = reply.json()
             if reply.is_error:

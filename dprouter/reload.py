@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import ssl
 from collections.abc import Callable
 
 from dprouter.config import Config, ConfigError, is_loopback
@@ -13,6 +14,7 @@ from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.plan import make_plan
 from dprouter.fleet.reconciler import Reconciler
 from dprouter.gateway.access import Access
+from dprouter.gateway.server import load_certificate
 
 log = logging.getLogger("dprouter")
 
@@ -21,8 +23,14 @@ _FIXED_AT_START = ("host", "port", "state_dir")
 
 class Reloader:
     def __init__(
-        self, load: Callable[[], Config], fleet: Fleet, reconciler: Reconciler, access: Access
+        self,
+        load: Callable[[], Config],
+        fleet: Fleet,
+        reconciler: Reconciler,
+        access: Access,
+        tls: ssl.SSLContext | None,
     ) -> None:
+        self._tls = tls
         self._load = load
         self._fleet = fleet
         self._reconciler = reconciler
@@ -53,6 +61,9 @@ class Reloader:
             )
             raise config.mistake(("api_keys",), message)
         plan, remarks = make_plan(config, *await self._fleet.site.cards.as_if_idle())
+        load_certificate(config, self._tls)
+        if bool(config.tls) != bool(self._tls):
+            log.warning("Turning `tls` on or off takes effect only when dprouter is restarted.")
         for remark in remarks:
             log.warning("%s", remark)
         for key in _FIXED_AT_START:

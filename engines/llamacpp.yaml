@@ -3,6 +3,7 @@ program: llama-server
 install: conda install -c conda-forge llama.cpp
 weights: gguf
 rank: {gpu: 5, cpu: 2}
+key_names: [--api-key, LLAMA_API_KEY]
 
 launch:
   # No seed: the server's would be the seed of every request, so equal prompts would get equal
@@ -16,6 +17,8 @@ launch:
     - [--kv-unified]
     - [--metrics]
     - [--no-webui]
+  env:
+    LLAMA_API_KEY: "{key}"
 
 gpu:
   args:

@@ -2,6 +2,7 @@ name: lmdeploy
 program: lmdeploy
 install: pip install lmdeploy
 rank: {gpu: 3}
+key_names: [--api-keys]
 
 launch:
   # No seed: LMDeploy draws one for each request. Metrics and cached-token counts are on by default.
@@ -10,6 +11,7 @@ launch:
     - [--model-name, "{name}"]
     - [--server-name, 127.0.0.1, --server-port, "{port}"]
     - [--session-len, "{max_model_len}"]
+    - ["--api-keys={key}"]
     - [--enable-prefix-caching]
   env:
     # Replicas that compile into one folder read each other's half-written files.

@@ -2,6 +2,7 @@ name: sglang
 program: sglang
 install: pip install sglang
 rank: {gpu: 2}
+key_names: [--api-key]
 
 launch:
   args:
@@ -12,6 +13,7 @@ launch:
     - [--nccl-port, "{internal_port}"]
     - [--context-length, "{max_model_len}"]
     - [--random-seed, "{seed}"]
+    - ["--api-key={key}"]
     - [--enable-metrics]
     # Reports cached tokens in `usage`. Prefix caching is on by default.
     - [--enable-cache-report]

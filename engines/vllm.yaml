@@ -2,6 +2,7 @@ name: vllm
 program: vllm
 install: pip install vllm
 rank: {gpu: 1}
+key_names: [--api-key, VLLM_API_KEY]
 
 launch:
   args:
@@ -17,6 +18,7 @@ launch:
   env:
     # vLLM scans upwards from this port for its internal sockets.
     VLLM_PORT: "{internal_port}"
+    VLLM_API_KEY: "{key}"
     VLLM_HOST_IP: 127.0.0.1
     GLOO_SOCKET_IFNAME: lo
     # Replicas that compile into one folder read each other's half-written files.

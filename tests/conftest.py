@@ -1,6 +1,7 @@
 import contextlib
 import os
 import resource
+import shutil
 import subprocess
 
 import httpx
@@ -68,3 +69,15 @@ def bare_engine():
     for process in processes:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    files = {"cert": tmp_path / "cert.pem", "key": tmp_path / "key.pem"}
+    line = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run([*line.split(), "-out", files["cert"], "-keyout", files["key"]], check=True)
+    return files

@@ -202,7 +202,7 @@ def test_all_mistakes_come_at_once_in_the_files_order():
         "c.yaml:6: models[0].name: duplicate key, first on line 5",
         'c.yaml:7: models[1]: needs "model", "command" or "urls"',
         "c.yaml:8: models[1].policy: is round_robin, but models[0] has the same name and uses "
-        "raw_tokens",
+        "least_tokens",
         'c.yaml:9: gpus: unknown key; it belongs in an entry of "models"',
     ]
 

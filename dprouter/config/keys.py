@@ -16,10 +16,21 @@ def _secret(value: object) -> str:
     return key
 
 
+Secret = Annotated[str, BeforeValidator(_secret)]
+
+
+class KeyLimits(Section):
+    requests_per_minute: values.Count | None = None
+    tokens_per_minute: values.Count | None = None
+    concurrency: values.Count | None = None
+
+
 class ApiKey(Section):
-    key: Annotated[str, BeforeValidator(_secret)] = Field(repr=False)
+    key: Secret = Field(repr=False)
     name: values.Name | None = None
+    models: values.Names | None = None
     priority: int = 0
+    limits: KeyLimits = KeyLimits()
 
 
 def _as_mappings(value: object) -> object:

@@ -9,7 +9,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 from dprouter.config import values
 from dprouter.config.engines import Engine
 from dprouter.config.gpus import Cards, GpuGroups, Gpus
-from dprouter.config.keys import ApiKeys
+from dprouter.config.keys import ApiKeys, Secret
 from dprouter.config.launch import Args, Command, Env, Executable, ServerCommand
 from dprouter.config.mistakes import ConfigError, Location, Mistake, Origins, nearest
 from dprouter.config.section import Section, Written
@@ -29,6 +29,11 @@ class Queue(Section):
     max_requests: int = Field(default=20_000, ge=0)
     max_bytes: values.Count = 2 * 2**30
     timeout: values.Seconds | None = None
+
+
+class Tls(Section):
+    cert: values.AbsolutePath
+    key: values.AbsolutePath
 
 
 def _group_size(parsed: Written) -> int:
@@ -71,10 +76,12 @@ class _Launch(Section):
 class ModelEntry(_Launch):
     model: values.Model | None = None
     name: values.Name = ""  # always filled: the model as written, unless given
+    aliases: values.Names = ()
     engine: Engine = "auto"
     policy: values.Policy = "least_tokens"
     max_concurrency: values.Count | None = None
     urls: values.Urls = ()
+    api_key: Secret | None = Field(default=None, repr=False)
 
     @property
     def is_local(self) -> bool:
@@ -108,6 +115,9 @@ class Config(Section):
     host: values.Host = "127.0.0.1"
     port: values.Port = 8000
     state_dir: values.AbsolutePath | None = None
+    tls: Tls | None = None
+    cors_origins: values.Origins = ()
+    extra_routes: values.Routes = ()
     queue: Queue = Queue()
     timeouts: Timeouts = Timeouts()
     waive: values.Causes = ()
@@ -118,6 +128,16 @@ class Config(Section):
     def mistake(self, location: Location, message: str) -> ConfigError:
         """Report a mistake found later, such as a missing GPU, at the place it was written."""
         return self._origins.error([Mistake(location, message)])
+
+    @field_validator("models")
+    @classmethod
+    def _names_are_unique(cls, entries: tuple[ModelEntry, ...]) -> tuple[ModelEntry, ...]:
+        pools = {entry.name: entry.name for entry in entries}
+        for entry in entries:
+            for alias in entry.aliases:
+                if pools.setdefault(alias, entry.name) != entry.name:
+                    raise ValueError(f'the alias "{alias}" already means {pools[alias]}')
+        return entries
 
     @field_validator("host")
     @classmethod

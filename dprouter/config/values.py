@@ -63,7 +63,21 @@ def _url(value: object) -> str:
         usable = False
     if not usable or re.search(r"[\s?#]", url):
         raise ValueError("should be a URL like http://127.0.0.1:9001")  # it may hold a password
+    if "@" in parts.netloc:
+        raise ValueError('holds a password, which would be printed; use "api_key"')
     return parts.geturl().rstrip("/").removesuffix("/v1")
+
+
+def _route(value: object) -> str:
+    if not re.fullmatch(r"(/[\w:-][\w.:-]*)+/?", path := text(value), re.ASCII):
+        raise ValueError("should be an exact path, like /classify")
+    return path.rstrip("/")
+
+
+def _origin(value: object) -> str:
+    if not re.fullmatch(r"\*|[a-z-]+://[\w.:\[\]-]+/?", origin := text(value).lower(), re.ASCII):
+        raise ValueError("should be an origin like https://chat.example.com, or *")
+    return origin.rstrip("/")
 
 
 def _listed(value: object) -> object:
@@ -92,6 +106,9 @@ Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Name = Annotated[str, BeforeValidator(_name)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
+Routes = Annotated[tuple[Annotated[str, BeforeValidator(_route)], ...], BeforeValidator(_listed)]
+Origins = Annotated[tuple[Annotated[str, BeforeValidator(_origin)], ...], BeforeValidator(_listed)]
 Host = Annotated[str, BeforeValidator(_host)]
 Model = Annotated[str, BeforeValidator(_model)]
 AbsolutePath = Annotated[Path, BeforeValidator(lambda value: absolute(text(value), value))]

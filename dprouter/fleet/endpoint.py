@@ -20,12 +20,14 @@ class Address(NamedTuple):
 
 
 class Endpoint:
-    def __init__(self, spec: ReplicaSpec, url: str, model: str) -> None:
+    def __init__(self, spec: ReplicaSpec, url: str, model: str, key: str | None) -> None:
         parts = urlsplit(url)
         tls = parts.scheme == "https"
         self.url = url
         self.address = Address(parts.hostname or "", parts.port or (443 if tls else 80), tls)
-        self.authority = parts.netloc
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        named = {"Host": parts.netloc, **self.headers}
+        self.header_lines = "".join(f"{name}: {value}\r\n" for name, value in named.items())
         self.base_path = parts.path
         self.spec = spec
         self.wire = spec.profile.wire

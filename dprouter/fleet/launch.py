@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import random
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dprouter.fleet.plan import ReplicaSpec, find_program
+from dprouter.fleet.plan import ReplicaSpec, find_program, flag_value
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _SECRET_NAME = r"(?i:[\w-]*(?:keys?|token|secret|password))"
@@ -25,15 +26,20 @@ class Launch:
     stop_command: list[str]
     env: dict[str, str]
     cpus: tuple[int, ...]
+    key: str
     served_model: str  # what requests to the engine must call the model
 
 
 def make_launch(spec: ReplicaSpec, *, model: str, port: int, cache_dir: Path) -> Launch:
     entry, profile, slot = spec.entry, spec.profile, spec.slot
     public = {"port": port, "gpus": slot.mask, "model": model, "replica": spec.id}
+    words = (*(entry.command or ()), *entry.args)
+    own_keys = (flag_value(words, name) or entry.env.get(name) for name in profile.key_names)
+    key = entry.api_key or next(filter(None, own_keys), None) or secrets.token_hex(24)
     values = {
         **public,
         "name": entry.name,
+        "key": key,
         "internal_port": port + 1,
         "group_size": len(slot.gpus) or None,
         "threads": None if slot.gpus else len(slot.cpus),
@@ -71,6 +77,7 @@ def make_launch(spec: ReplicaSpec, *, model: str, port: int, cache_dir: Path) ->
         stop_command=_fill(entry.stop_command or (), public),
         env=env,
         cpus=slot.cpus if slot.gpus else (),
+        key=key,
         served_model=entry.name if entry.command or profile.wire.takes_name else model,
     )
 

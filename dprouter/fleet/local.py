@@ -163,6 +163,6 @@ async def launched(spec: ReplicaSpec, site: Site, model: str) -> AsyncIterator[L
     with port_block() as port:
         cache_dir = site.state_dir / "cache" / spec.id
         launch = make_launch(spec, model=model, port=port, cache_dir=cache_dir)
-        endpoint = Endpoint(spec, f"http://127.0.0.1:{port}", launch.served_model)
+        endpoint = Endpoint(spec, f"http://127.0.0.1:{port}", launch.served_model, launch.key)
         async with running(launch, site.log_of(spec.id)) as process:
             yield LocalEngine(spec, site, process, endpoint)

@@ -21,7 +21,7 @@ from dprouter.gpus.inventory import Gpu, Inventory
 from dprouter.gpus.placement import Ask, PlacementError, Slot, place
 
 # Keys that say how many replicas there are and how they are used, not what each one runs.
-_LIVE_KEYS = {"gpus", "gpu_groups", "replicas", "urls", "policy", "max_concurrency"}
+_LIVE_KEYS = {"gpus", "gpu_groups", "replicas", "urls", "aliases", "policy", "max_concurrency"}
 
 
 @dataclass(frozen=True)

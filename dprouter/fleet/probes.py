@@ -61,9 +61,13 @@ class Probes:
         body = {"model": self.endpoint.name, **_REAL_REQUESTS[self.working_path]}
         return body | {"max_tokens": 64} if "max_tokens" in body else body
 
+    async def _ask(self, method: str, path: str, **options: Any) -> httpx.Response:
+        url, headers = self.endpoint.url + path, self.endpoint.headers
+        return await self._client.request(method, url, headers=headers, **options)
+
     async def health(self) -> Health:
         try:
-            reply = await self._client.get(self.endpoint.url + self.endpoint.wire.health)
+            reply = await self._ask("GET", self.endpoint.wire.health)
         except httpx.ReadTimeout:
             self.last_answer = f"no answer to a health check in {_HEALTH_TIMEOUT:g} s"
             return Health.LATE
@@ -78,10 +82,9 @@ class Probes:
         """Make a real request, of the kind that the warm-up found to work."""
         if self.working_path is None:
             return await self.health()
-        url = self.endpoint.url + self.working_path
         body = {"model": self.endpoint.model, **_REAL_REQUESTS[self.working_path]}
         try:
-            reply = await self._client.post(url, json=body, timeout=timeout)
+            reply = await self._ask("POST", self.working_path, json=body, timeout=timeout)
         except httpx.TimeoutException:
             return Health.LATE
         except httpx.HTTPError as error:
@@ -97,9 +100,7 @@ class Probes:
         # Engines differ on the field's name, and each ignores the other.
         body = {"model": self.endpoint.model, "prompt": text, "content": text}
         try:
-            reply = await self._client.post(
-                self.endpoint.url + path, json=body | {"add_special_tokens": False}
-            )
+            reply = await self._ask("POST", path, json=body | {"add_special_tokens": False})
             counted = reply.json()
             return int(counted.get("count") or len(counted["tokens"]))
         except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError):
@@ -107,7 +108,7 @@ class Probes:
 
     async def get_json(self, path: str) -> Any:
         try:
-            return (await self._client.get(self.endpoint.url + path)).json()
+            return (await self._ask("GET", path)).json()
         except (httpx.HTTPError, ValueError):
             return None
 
@@ -119,9 +120,17 @@ class Probes:
         except (LookupError, TypeError):
             return {}
 
+    async def adapters(self) -> frozenset[str] | None:
+        """Our model's LoRA adapters, which are listed with a parent. None with no list."""
+        listed = await self.listed_models()
+        others = listed.keys() - {self.endpoint.model}
+        parents = {name: model.get("parent") for name, model in listed.items()}
+        found = (name for name, parent in parents.items() if parent and str(parent) not in others)
+        return frozenset(found) if listed else None
+
     async def metrics(self) -> str:
         try:
-            reply = await self._client.get(self.endpoint.url + "/metrics", follow_redirects=True)
+            reply = await self._ask("GET", "/metrics", follow_redirects=True)
         except httpx.HTTPError:
             return ""
         return reply.text if reply.is_success else ""
@@ -132,7 +141,7 @@ class Probes:
         for path, fields in _REAL_REQUESTS.items():
             body = {"model": self.endpoint.model, **fields}
             try:
-                reply = await self._client.post(self.endpoint.url + path, json=body, timeout=None)
+                reply = await self._ask("POST", path, json=body, timeout=None)
             except httpx.HTTPError as error:
                 self.last_answer = f"the warm-up request failed: {error}"
                 return False
@@ -152,7 +161,7 @@ class Probes:
             Finding(
                 "bad-argument",
                 f"The engine runs, but refuses requests for {self.endpoint.model!r}.",
-                "Have it serve the model under that name, and with no key of its own.",
+                "Have it serve the model under that name, and give any key that it needs as `api_key`.",
                 evidence=self.last_answer,
             )
         )

@@ -63,6 +63,8 @@ class Profile(_Section, frozen=True):
     weights: Literal["safetensors", "gguf"] = "safetensors"
     # `engine: auto` takes the installed profile with the lowest rank for "gpu" or "cpu".
     rank: dict[str, int] = {}
+    # How a user may give it a key of their own: variables, and flags.
+    key_names: tuple[str, ...] = ()
     launch: Settings = Settings()
     gpu: Settings = Settings()
     group: Settings = Settings()  # added to `gpu` for a replica with several

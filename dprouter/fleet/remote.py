@@ -21,7 +21,9 @@ class RemoteEngine:
     def __init__(self, spec: ReplicaSpec, site: Site) -> None:
         assert spec.url is not None
         self.spec = spec
-        self.probes = Probes(site.client, Endpoint(spec, spec.url, spec.entry.name))
+        self.probes = Probes(
+            site.client, Endpoint(spec, spec.url, spec.entry.name, spec.entry.api_key)
+        )
 
     async def start(self) -> None:
         if await self.probes.health() is not Health.WELL:

@@ -35,6 +35,7 @@ _FIRST_BACKOFF = 0.5
 _STABLE_SECONDS = 60.0
 _STABLE_ANSWERS = 10
 _TIME_TO_REPORT = 0.05  # for the requests that were on an engine when it ended
+_ADAPTERS_INTERVAL = 15.0
 _PATIENCE = 30.0
 _EXPLAIN_AGAIN_AFTER = 300.0
 
@@ -50,6 +51,7 @@ class Replica:
         self.restarts: Counter[str] = Counter()  # by cause
         self.last_failure: Finding | None = None
         self.last_gpus = spec.slot.gpus
+        self.adapters: frozenset[str] = frozenset()  # as last listed, so also during a restart
         self.has_served = False
         self.follows_another = False  # whose memory may not be free yet
         self.control = asyncio.Lock()  # held by whoever is draining or restarting it
@@ -188,6 +190,7 @@ class Replica:
     async def _serve(self, engine: Engine) -> Finding:
         endpoint = engine.probes.endpoint
         capacity = await measure_capacity(self.spec, engine.probes)
+        self.adapters = await engine.probes.adapters() or frozenset()
         since = time.monotonic()
         backend = self.backend = Backend(self.spec.id, self.restarts.total(), endpoint, capacity)
         self._pool.add(backend, asyncio.get_running_loop().time())
@@ -204,7 +207,12 @@ class Replica:
         load = LoadWatch(self.spec.profile.metrics, engine.probes, backend, self._site)
         try:
             await race(
-                self._raise_interruption(), engine.watch(), health.run(), hangs.run(), load.run()
+                self._raise_interruption(),
+                engine.watch(),
+                health.run(),
+                hangs.run(),
+                load.run(),
+                self._follow_adapters(engine),
             )
         except Problem as problem:
             failure = failure if self._stopping else problem.finding
@@ -220,6 +228,12 @@ class Replica:
         if time.monotonic() - since > _STABLE_SECONDS or backend.answered >= _STABLE_ANSWERS:
             self.crashes = 0
         return failure
+
+    async def _follow_adapters(self, engine: Engine) -> None:
+        while True:
+            await asyncio.sleep(_ADAPTERS_INTERVAL)
+            listed = await engine.probes.adapters()
+            self.adapters = self.adapters if listed is None else listed
 
     async def _raise_interruption(self) -> None:
         raise Problem(await self._interruptions.get())

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aiohttp import web
 
 from dprouter.config import Config
+from dprouter.gateway.allowance import Allowance
 from dprouter.gateway.errors import ApiError
 from dprouter.routing.demand import Tenant
 
@@ -19,6 +20,8 @@ _PRIORITY_STEPS = 5
 @dataclass(frozen=True)
 class Caller:
     tenant: Tenant
+    models: frozenset[str] | None = None  # the only ones that it may use
+    allowance: Allowance = field(default_factory=Allowance)
 
 
 _ANONYMOUS = Caller(Tenant("anonymous"))
@@ -46,7 +49,11 @@ class Access:
         for number, entry in enumerate(config.api_keys):
             step = min(priorities.index(entry.priority), _PRIORITY_STEPS)
             tenant = Tenant(entry.name or f"key-{number}", _PRIORITY_WEIGHT**step)
-            callers[_digest(entry.key)] = Caller(tenant)
+            known = self._callers.get(digest := _digest(entry.key))
+            allowance = known.allowance if known else Allowance()  # a reload refills nothing
+            allowance.limits = entry.limits
+            models = None if entry.models is None else frozenset(entry.models)
+            callers[digest] = Caller(tenant, models, allowance)
         self._callers = callers
 
     def caller(self, request: web.BaseRequest) -> Caller:

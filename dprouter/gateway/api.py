@@ -1,85 +1,107 @@
-"""The model API's routes."""
+"""The model API."""
 
 from __future__ import annotations
 
-import functools
-import random
+import re
 import time
+from typing import Any
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from dprouter.fleet.fleet import Fleet
-from dprouter.gateway.access import Access
+from dprouter.gateway.access import Access, Caller
 from dprouter.gateway.body import Body
-from dprouter.gateway.call import ROUTES, Call, Route
+from dprouter.gateway.call import Call
 from dprouter.gateway.errors import ApiError
+from dprouter.gateway.intake import Intake
+from dprouter.gateway.names import Model, models_of, resolve
+from dprouter.gateway.prompt import read_prompt
 from dprouter.gateway.relay import Relay
+from dprouter.gateway.routes import Api, Route
+from dprouter.gateway.stored import Holder
 
-MAX_BODY = 128 * 2**20
+_PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
+_SAFE_QUERY = re.compile(r"[\w%=&.\[\]-]{1,1000}", re.ASCII)
 
 
 class ModelApi:
-    def __init__(self, fleet: Fleet, relay: Relay, access: Access) -> None:
-        self._access = access
+    def __init__(self, fleet: Fleet, relay: Relay, access: Access, intake: Intake) -> None:
         self._fleet = fleet
         self._relay = relay
+        self._access = access
+        self._intake = intake
         self._created = int(time.time())
 
-    def routes(self) -> list[web.RouteDef]:
-        calls = [web.post(route.path, functools.partial(self._call, route)) for route in ROUTES]
-        return [*calls, web.get("/v1/models", self._models)]
-
-    async def _call(self, route: Route, request: web.Request) -> web.StreamResponse:
+    async def call(self, request: web.BaseRequest, id: str, route: Route) -> web.StreamResponse:
         caller = self._access.caller(request)
-        body = Body(await request.read())
-        name = self._pool_name(body)
-        call = Call(_new_request_id(), route, body, caller, name, self._fleet.pools[name])
+        body, prompt = await self._intake.read(request, route)
+        try:
+            name, holder = body.get("model", str), None
+            if route.api is Api.RESPONSES and (earlier := body.get("previous_response_id", str)):
+                holder = self._holder_of(earlier, caller)
+                name = name or (holder and holder.pool)
+            model = resolve(self._fleet, caller, name)
+            call = Call(id, route, body, prompt, caller, model, self._fleet.pools[model.pool])
+            if holder and holder.pool == model.pool:
+                call.restrict(lambda spec: spec.id == holder.replica)
+            return await self._forward(request, call)
+        finally:
+            self._intake.release(body)
+
+    async def stored_response(
+        self, request: web.BaseRequest, id: str, response: str, action: str
+    ) -> web.StreamResponse:
+        caller = self._access.caller(request)
+        holder = self._holder_of(response, caller)
+        if holder is None or holder.pool not in self._fleet.pools:
+            raise _no_such_response()
+        query = request.rel_url.raw_query_string
+        path = f"/v1/responses/{response}{action}{f'?{query}' * bool(_SAFE_QUERY.fullmatch(query))}"
+        route = Route(path, api=Api.RESPONSES, method=request.method, runs_model=False)
+        body, model = Body(b"{}"), resolve(self._fleet, caller, holder.pool)
+        call = Call(
+            id, route, body, read_prompt(body, ()), caller, model, self._fleet.pools[model.pool]
+        )
+        call.restrict(lambda spec: spec.id == holder.replica)
+        return await self._forward(request, call)
+
+    async def models(self, request: web.BaseRequest, id: str) -> web.Response:
+        models = models_of(self._fleet, self._access.caller(request))
+        listed = [self._describe(name, model) for name, model in models.items()]
+        return web.json_response({"object": "list", "data": listed, "has_more": False})
+
+    async def model(self, request: web.BaseRequest, id: str, name: str) -> web.Response:
+        model = resolve(self._fleet, self._access.caller(request), name)
+        return web.json_response(self._describe(name, model))
+
+    async def _forward(self, request: web.BaseRequest, call: Call) -> web.StreamResponse:
+        if adapter := call.adapter:
+            replicas = self._fleet.replicas
+            call.restrict(
+                lambda spec: spec.id in replicas and adapter in replicas[spec.id].adapters
+            )
+        for name in _PASSED_ON:
+            if (value := request.headers.get(name)) and value.isascii() and value.isprintable():
+                call.header_lines += f"{name}: {value}\r\n"
         return await self._relay.answer(request, call)
 
-    async def _models(self, request: web.Request) -> web.Response:
-        self._access.caller(request)
-        models = [
-            {"id": name, "object": "model", "created": self._created, "owned_by": "dprouter"}
-            for name in self._fleet.pools
-        ]
-        return web.json_response({"object": "list", "data": models})
+    def _holder_of(self, response: str, caller: Caller) -> Holder | None:
+        holder = self._relay.stored.holder_of(response)
+        if holder and holder.tenant != caller.tenant.name:
+            raise _no_such_response()
+        return holder
 
-    def _pool_name(self, body: Body) -> str:
-        pools, name = self._fleet.pools, body.get("model", str)
-        if name is not None and name in pools:
-            return name
-        if not name and len(pools) == 1:
-            return next(iter(pools))
-        known = f"The models here are: {', '.join(pools)}."
-        if not name:
-            raise ApiError(400, f"The request names no model. {known}", "model_required")
-        raise ApiError(404, f"There is no model {name[:200]!r}. {known}", "model_not_found")
+    def _describe(self, name: str, model: Model) -> dict[str, Any]:
+        contexts = (b.capacity.context or 0 for b in self._fleet.pools[model.pool].backends)
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "dprouter",
+            "parent": model.pool if model.adapter else None,
+            "max_model_len": max(contexts, default=0) or None,
+        }
 
 
-def _new_request_id() -> str:
-    return f"req_{random.getrandbits(96):024x}"
-
-
-@web.middleware
-async def in_openai_shape(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Give every reply a request id, and every error the body that OpenAI's clients read."""
-    try:
-        response = await handler(request)
-    except ApiError as error:
-        response = error.response()
-    except web.HTTPException as error:
-        response = ApiError(error.status, _describe(error, request)).response()
-    except web.RequestPayloadError as error:
-        response = ApiError(400, f"The body can't be read: {error}").response()
-    if not response.prepared and "x-request-id" not in response.headers:
-        response.headers["x-request-id"] = _new_request_id()
-    return response
-
-
-def _describe(error: web.HTTPException, request: web.Request) -> str:
-    if error.status == 404 and not request.path.startswith("/v1/"):
-        return f"There is no route {request.path[:200]}. The base URL must end in /v1."
-    if error.status == 413:
-        return f"The body is over the limit of {MAX_BODY >> 20} MiB."
-    return f"{error.reason}: {request.method} {request.path[:200]}"
+def _no_such_response() -> ApiError:
+    return ApiError(404, "No replica is known to hold that response.", "response_not_found")

@@ -5,17 +5,19 @@ from __future__ import annotations
 import asyncio
 import errno
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiohttp import web
 
 from dprouter.fleet.endpoint import Endpoint
+from dprouter.gateway.body import Buffer
 from dprouter.gateway.call import Call
 from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError, Disconnected, OutOfDescriptors, engine_error
-from dprouter.gateway.events import EventFilter, Usage, usage_in
+from dprouter.gateway.events import EventFilter, Usage, summary_of
 from dprouter.gateway.pacer import Pacer
+from dprouter.gateway.routes import Api
 from dprouter.gateway.sent import Sent
 from dprouter.gateway.splice import Splice
 from dprouter.gateway.upstream import Connection, Upstreams
@@ -48,6 +50,7 @@ class Attempt:
         self.was_delivered = False
         self.came_after_trouble = self._endpoint.inquest.is_pending
         self.usage: Usage | None = None
+        self.on_response_id: Callable[[str], None] | None = None
         self.headers = {"x-request-id": call.id, "x-dprouter-replica": lease.backend.id}
         lease.on_revoke = self._revoke
 
@@ -55,7 +58,7 @@ class Attempt:
     def lost_its_usage(self) -> bool:
         """Whether the answer ended, but the engine's stream didn't get as far as its counts."""
         ran_to_its_end = self._whole and self._events is not None and self._events.error is None
-        return self.usage is None and not ran_to_its_end and self._call.route.resumes
+        return self.usage is None and not ran_to_its_end and self._call.route.is_completion
 
     async def run(
         self, upstreams: Upstreams, changes: Mapping[str, Any] = {}, splice: Splice | None = None
@@ -80,11 +83,11 @@ class Attempt:
                 raise OutOfDescriptors from error
             raise self._disconnected(f"can't be reached ({error or 'timed out'})") from error
 
-    async def _exchange(self, connection: Connection, request: tuple[bytes, bytes]) -> None:
+    async def _exchange(self, connection: Connection, request: list[Buffer]) -> None:
         self._connection = connection
         self._whole = False if self._revoked else None
         try:
-            connection.send(*request, self)
+            connection.send(request, self)
             self.was_delivered = True
             while self._whole is None:
                 await self._wake.wait()
@@ -102,6 +105,11 @@ class Attempt:
 
     async def _outcome(self) -> web.Response | None:
         if (events := self._events) is not None:
+            # Of a route that the config added we know nothing, so a clean end has to do.
+            route = self._call.route
+            is_unknown = route.api is Api.OPENAI and not route.is_completion
+            if self._whole and is_unknown and (held := events.accept_end()):
+                self._client.write(held)
             if self._client_behind or events.complete:
                 await self._client.commit()
             if not (events.complete or (self._splice and self._splice.stopped)):
@@ -117,7 +125,10 @@ class Attempt:
             raise self._blamed(engine_error(body, self._status))
         if self._status >= 300 or self._client.response is not None:
             raise ApiError(502, f"The engine gave an unexpected reply, with status {self._status}.")
-        self.usage = usage_in(body)
+        reply = summary_of(body)
+        self.usage = reply.usage
+        if reply.id and self.on_response_id:
+            self.on_response_id(reply.id)
         content_type = self._reply_headers.get(b"content-type", b"application/json")
         return web.Response(
             status=self._status,
@@ -153,6 +164,8 @@ class Attempt:
         if not lease.generated:
             lease.first_token(now)
             self._call.pool.dispatch(now)
+            if self.on_response_id and self._events.response_id:
+                self.on_response_id(self._events.response_id)
         lease.progress(events.count(b"\n\n"), now)
 
         events = self._endpoint.rename(events)

@@ -11,12 +11,14 @@ import msgspec
 from dprouter.gateway.errors import ApiError
 
 T = TypeVar("T")
+Buffer = bytes | memoryview
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Body:
     __slots__ = ("data", "fields")
+    content_type = "application/json"
 
     def __init__(self, data: bytes) -> None:
         self.data = data.removeprefix(codecs.BOM_UTF8)
@@ -37,10 +39,15 @@ class Body:
         except (ValueError, RecursionError):
             return None
 
-    def with_fields(self, changes: Mapping[str, Any]) -> bytes:
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def with_fields(self, changes: Mapping[str, Any]) -> list[Buffer]:
+        """Return the body with some fields set, in pieces that are not copies."""
         if not changes:
-            return self.data
+            return [self.data]
         if self.fields and self.fields.keys().isdisjoint(changes):
             additions = msgspec.json.encode(changes)[1:]
-            return b",".join((memoryview(self.data)[: self.data.rindex(b"}")], additions))
-        return msgspec.json.encode({**self.fields, **changes})
+            return [memoryview(self.data)[: self.data.rindex(b"}")], b"," + additions]
+        return [msgspec.json.encode({**self.fields, **changes})]

@@ -3,67 +3,73 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.gateway.access import Caller
-from dprouter.gateway.body import Body
-from dprouter.gateway.prompt import read_prompt
+from dprouter.gateway.body import Body, Buffer
+from dprouter.gateway.names import Model
+from dprouter.gateway.prompt import Prompt
+from dprouter.gateway.routes import Route
 from dprouter.routing.demand import Demand
 from dprouter.routing.pool import Pool
 from dprouter.routing.prefix import blocks_of
 
+_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 # The engine refuses absurd figures. These only keep them out of the ledger.
 _MAX_N = 1024
 _MAX_ANSWER = 2**20
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
-    path: str
-    prompt_fields: tuple[str, ...]
-    generates: bool = True
-    resumes: bool = False
-
-
-# Engines have routes that load weights and stop servers, so only these exact paths are forwarded.
-ROUTES = (
-    Route("/v1/chat/completions", ("tools", "messages"), resumes=True),
-    Route("/v1/completions", ("prompt",), resumes=True),
-    Route("/v1/embeddings", ("input", "messages"), generates=False),
-)
-
-
 class Call:
     def __init__(
-        self, id: str, route: Route, body: Body, caller: Caller, model: str, pool: Pool[Endpoint]
+        self,
+        id: str,
+        route: Route,
+        body: Body,
+        prompt: Prompt,
+        caller: Caller,
+        model: Model,
+        pool: Pool[Endpoint],
     ) -> None:
         self.id = id
         self.route = route
         self.body = body
+        self.prompt = prompt
         self.caller = caller
-        self.model = model
+        self.model, self.adapter = model
         self.pool = pool
-        self.prompt = read_prompt(body, route.prompt_fields)
-        self.stream = route.generates and bool(body.get("stream", bool))
-        self.stream_options: dict[str, Any] = body.get("stream_options", dict) or {}
-        self.wants_usage = bool(self.stream_options.get("include_usage"))
-        self.choices = self.prompt.sequences * _clamp(body.get("n", int) or 1, 1, _MAX_N)
-        limit = body.get("max_completion_tokens", int) or body.get("max_tokens", int)
-        self.max_tokens = _clamp(limit or 0, 0, _MAX_ANSWER)
+        self.header_lines = ""  # the client's, to pass on
         self.accepts: Callable[[ReplicaSpec], bool] | None = None  # if not every replica will do
+        self.stream = bool(body.get("stream", bool))
+        self.stream_options: dict[str, Any] = body.get("stream_options", dict) or {}
+        self.wants_usage = bool(self.stream_options.get("include_usage")) or not route.is_completion
+        self.choices = prompt.sequences * _clamp(body.get("n", int) or 1, 1, _MAX_N)
+        limits = (body.get(name, int) for name in _LIMITS if name in body.fields)
+        self.max_tokens = _clamp(next(filter(None, limits), 0), 0, _MAX_ANSWER)
 
     @property
     def stops(self) -> list[str]:
         one = self.body.get("stop", str)
         return [one] if one else self.body.get("stop", list[str]) or []
 
+    @property
+    def teaches(self) -> bool:
+        """Whether its usage counts the prompt that we measured, no more and no less."""
+        is_follow_up = "previous_response_id" in self.body.fields
+        is_pair_scoring = "documents" in self.route.prompt_fields
+        return bool(self.route.prompt_fields) and not (is_follow_up or is_pair_scoring)
+
+    def restrict(self, accepts: Callable[[ReplicaSpec], bool]) -> None:
+        before = self.accepts
+        self.accepts = accepts if before is None else lambda spec: before(spec) and accepts(spec)
+
     def demand(self) -> Demand:
         prompt, generates = self.prompt, self.route.generates
         tokens = self.pool.estimator.estimate(prompt.measure)
-        namespace = b"%b %b" % (self.model.encode(), self.body.fields.get("cache_salt", b""))
+        salt = self.body.fields.get("cache_salt", b"")
+        namespace = b"%b %b" % ((self.adapter or "").encode(), salt)
         return Demand(
             prompt_tokens=tokens,
             answer_tokens=self.pool.answer_lengths.expect(self.max_tokens) if generates else 0,
@@ -73,26 +79,30 @@ class Call:
             streams=self.stream,
             blocks=blocks_of(prompt.text, namespace) if generates else (),
             tokens_per_byte=tokens / (len(prompt.text) + 1),
-            size=len(self.body.data),
+            size=self.body.size,
             tenant=self.caller.tenant,
+            accepts=self.accepts_endpoint if self.accepts else None,
         )
 
-    def encode_for(self, endpoint: Endpoint, changes: Mapping[str, Any]) -> tuple[bytes, bytes]:
-        """Return the head and the body of the HTTP request that asks `endpoint` for this."""
-        changes = dict(changes)
-        if self.body.get("model", str) != endpoint.model:
-            changes["model"] = endpoint.model
+    def accepts_endpoint(self, endpoint: Endpoint) -> bool:
+        return self.accepts is None or self.accepts(endpoint.spec)
+
+    def encode_for(self, endpoint: Endpoint, changes: Mapping[str, Any]) -> list[Buffer]:
+        """Return the HTTP request that asks `endpoint` for this, in pieces."""
+        changes, model = dict(changes), self.adapter or endpoint.model
+        if self.body.get("model", str) != model:
+            changes["model"] = model
         if self.stream and endpoint.wire.stream_usage and not self.wants_usage:
             changes["stream_options"] = {**self.stream_options, "include_usage": True}
-        body = self.body.with_fields(changes)
+        pieces = self.body.with_fields(changes) if self.route.method == "POST" else []
         head = (
-            f"POST {endpoint.base_path}{self.route.path} HTTP/1.1\r\n"
-            f"Host: {endpoint.authority}\r\n"
-            "Content-Type: application/json\r\n"
-            f"Content-Length: {len(body)}\r\n"
+            f"{self.route.method} {endpoint.base_path}{self.route.path} HTTP/1.1\r\n"
+            f"{endpoint.header_lines}{self.header_lines}"
+            f"Content-Type: {self.body.content_type}\r\n"
+            f"Content-Length: {sum(map(len, pieces))}\r\n"
             f"X-Request-Id: {self.id}\r\n\r\n"
         )
-        return head.encode(), body
+        return [head.encode(), *pieces]
 
 
 def _clamp(value: int, least: int, most: int) -> int:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 
 from aiohttp import HttpVersion11, web
+
+from dprouter.gateway import cors
 
 _HIGH_WATER = 64 * 1024
 _LONGEST_SILENCE = 15
@@ -21,7 +24,8 @@ _HEADERS = {
 class ClientStream:
     """Writes events straight to the transport, which spares a task switch for every token."""
 
-    def __init__(self, request: web.BaseRequest, request_id: str) -> None:
+    def __init__(self, request: web.BaseRequest, request_id: str, origins: Sequence[str]) -> None:
+        self._origins = origins
         self._request = request
         self._chunked = request.version >= HttpVersion11
         self._transport: asyncio.Transport | None = None
@@ -35,6 +39,8 @@ class ClientStream:
         if self.response is not None:
             return
         self.response = web.StreamResponse(headers=_HEADERS | self.headers)
+        if self._origins:
+            self.response.headers.update(cors.headers(self._request, self._origins))
         with contextlib.suppress(ConnectionError):
             await self.response.prepare(self._request)
             self._transport = self._request.transport

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, whether the gateway's own or an engine's."""
+"""Errors in the shape of the API that was called, whether the gateway's own or an engine's."""
 
 from __future__ import annotations
 
@@ -7,7 +7,17 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from dprouter.gateway.routes import Api
+
 _MAX_PLAIN_TEXT = 2000
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -16,9 +26,10 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
+        self.closes_connection = False
         self.headers = {} if retry_after is None else {"Retry-After": str(retry_after)}
         self.fields: dict[str, Any] = {
-            "message": message,
+            "message": message.encode(errors="replace").decode(),
             "type": "invalid_request_error" if status < 500 else "server_error",
             "param": None,
             "code": code,
@@ -33,19 +44,32 @@ class ApiError(Exception):
         """Whether another replica might do better. 501 means that none offers the route."""
         return self.status >= 500 and self.status != 501
 
-    def body(self) -> bytes:
-        return msgspec.json.encode({"error": self.fields})
+    def body(self, api: Api = Api.OPENAI) -> bytes:
+        if api is not Api.ANTHROPIC:
+            return msgspec.json.encode({"error": self.fields})
+        usual = "invalid_request_error" if self.status < 500 else "api_error"
+        error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": self.message}
+        return msgspec.json.encode({"type": "error", "error": error})
 
-    def response(self) -> web.Response:
-        return web.Response(
+    def response(self, api: Api = Api.OPENAI) -> web.Response:
+        response = web.Response(
             status=self.status,
-            body=self.body(),
+            body=self.body(api),
             content_type="application/json",
             headers=self.headers,
         )
+        if self.closes_connection:
+            response.force_close()
+        return response
 
-    def event(self) -> bytes:
-        return b"data: %b\n\n" % self.body()
+    def event(self, api: Api) -> bytes:
+        if api is Api.OPENAI:
+            return b"data: %b\n\n" % self.body()
+        if api is Api.ANTHROPIC:
+            return b"event: error\ndata: %b\n\n" % self.body(api)
+        # OpenAI documents the flat fields, but its client raises only on `error`.
+        event = self.fields | {"type": "error", "error": self.fields}
+        return b"event: error\ndata: %b\n\n" % msgspec.json.encode(event)
 
 
 class Disconnected(ApiError):
@@ -58,15 +82,11 @@ class OutOfDescriptors(ApiError):
             "The gateway is out of file descriptors. Its hard limit (`ulimit -Hn`) is too low."
         )
         super().__init__(503, message, "overloaded", retry_after=1)
+        self.closes_connection = True
 
     @property
     def is_engine_fault(self) -> bool:
         return False
-
-    def response(self) -> web.Response:
-        response = super().response()
-        response.force_close()
-        return response
 
 
 def engine_error(body: bytes, status: int | None = None) -> ApiError:

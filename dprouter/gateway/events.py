@@ -17,13 +17,54 @@ from dprouter.gateway.errors import ApiError, engine_error
 DONE = b"data: [DONE]\n\n"
 
 # Quotes inside JSON strings are escaped, so a model's text seldom matches; a match is only parsed.
-_may_end_answer = re.compile(rb'"(?:error"|usage": ?\{|finish_reason": ?")|\[DONE\]').search
+_may_end_answer = re.compile(
+    rb'"(?:error"|usage": ?\{|finish_reason": ?"|message_stop"|response\.(?:compl|incompl|fail))'
+    rb"|\[DONE\]"
+).search
+_LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 _INTERRUPTIONS = ("abort", "error")
 
 
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
 class Usage(msgspec.Struct):
-    prompt_tokens: int = 0
+    """Under the names of all three APIs."""
+
+    prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    cache_read_input_tokens: int | None = None
+
+    @property
+    def prompt(self) -> int:
+        apart = self.cache_read_input_tokens or 0
+        return max(self.prompt_tokens or (self.input_tokens or 0) + apart, 0)
+
+    @property
+    def answer(self) -> int:
+        return max(self.completion_tokens or self.output_tokens or 0, 0)
+
+    @property
+    def cached(self) -> int:
+        details = self.prompt_tokens_details or self.input_tokens_details
+        return max((details.cached_tokens if details else self.cache_read_input_tokens) or 0, 0)
+
+    def updated(self, later: Usage) -> Usage:
+        given = {k: v for k, v in msgspec.structs.asdict(later).items() if v is not None}
+        return msgspec.structs.replace(self, **given)
+
+
+class Summary(msgspec.Struct):
+    """Of a whole reply, or of the one that an event describes."""
+
+    id: str | None = None
+    usage: Usage | None = None
+    error: Any = None
 
 
 class Choice(msgspec.Struct):
@@ -42,21 +83,20 @@ class Event(msgspec.Struct):
     usage: Usage | None = None
     error: Any = None
     object: str | None = None
+    type: str = ""
+    message: Summary | str | None = None
+    response: Summary | None = None
 
 
-class _Reply(msgspec.Struct):
-    usage: Usage | None = None
-
-
-_decode_reply = msgspec.json.Decoder(_Reply).decode
+_decode_summary = msgspec.json.Decoder(Summary).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 
 
-def usage_in(reply: bytes) -> Usage | None:
+def summary_of(reply: bytes) -> Summary:
     try:
-        return _decode_reply(reply).usage
+        return _decode_summary(reply)
     except (ValueError, RecursionError):
-        return None
+        return Summary()
 
 
 def payload_of(event: bytes) -> bytes:
@@ -79,6 +119,7 @@ class EventFilter:
         self.started = False
         self.error: ApiError | None = None
         self.usage: Usage | None = None
+        self.response_id: str | None = None
 
     @property
     def complete(self) -> bool:
@@ -95,6 +136,11 @@ class EventFilter:
         if self.started and not self._done and not _may_end_answer(data):
             return data
         return b"".join([self._sift(event) for event in data.split(b"\n\n") if event])
+
+    def accept_end(self) -> bytes:
+        """Take a clean end for a whole answer, and return what was still held."""
+        self._done = True
+        return b"" if self.error else b"".join(self._held)
 
     def _sift(self, event: bytes) -> bytes:
         if self._done:
@@ -123,17 +169,34 @@ class EventFilter:
             return True
 
         choices = event.choices or ()
-        if event.error or event.object == "error":
+        if event.error or "error" in (event.object, event.type):
             self.error = engine_error(payload)
+        elif event.response and event.type == "response.failed":
+            self.error = engine_error(msgspec.json.encode(event.response.error))
         elif any(choice.finish_reason in _INTERRUPTIONS for choice in choices):
             self.error = ApiError(502, "The engine aborted the request.", "engine_failed")
         if self.error:
             self._done = True
             return False
+        if event.type:
+            self._note_typed(event)
+            return True
 
         self._unfinished -= sum(bool(choice.finish_reason) for choice in choices)
-        self.started = self.started or any(choice.has_content for choice in choices)
+        has_content = event.choices is None or any(choice.has_content for choice in choices)
+        self.started = self.started or has_content
         if event.usage:
             self.usage = event.usage
             return self._keep_usage or bool(choices)
         return True
+
+    def _note_typed(self, event: Event) -> None:
+        """For the Messages and Responses APIs."""
+        whole = event.response or (event.message if isinstance(event.message, Summary) else None)
+        if usage := event.usage or (whole and whole.usage):
+            self.usage = self.usage.updated(usage) if self.usage else usage
+        if event.response:
+            self.response_id = event.response.id
+        if event.type in _LAST_EVENTS:
+            self._unfinished = 0
+        self.started = self.started or event.type.endswith("delta") or self.complete

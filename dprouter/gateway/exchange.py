@@ -19,10 +19,13 @@ from dprouter.gateway.attempt import Attempt
 from dprouter.gateway.call import Call
 from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError, Disconnected
+from dprouter.gateway.events import Usage
 from dprouter.gateway.pacer import Pacer
 from dprouter.gateway.restraint import Quarantine, RetryBudget
+from dprouter.gateway.routes import Api
 from dprouter.gateway.sent import Sent, TextBudget
 from dprouter.gateway.splice import Splice
+from dprouter.gateway.stored import Holder, StoredResponses
 from dprouter.gateway.upstream import Upstreams
 from dprouter.gateway.waiting import WaitingRoom
 from dprouter.routing.ledger import Backend, Lease
@@ -46,6 +49,7 @@ class Services:
     retries: RetryBudget = field(default_factory=RetryBudget)
     quarantine: Quarantine = field(default_factory=Quarantine)
     text_budget: TextBudget = field(default_factory=TextBudget)
+    stored: StoredResponses = field(default_factory=StoredResponses)
 
 
 class Exchange:
@@ -59,11 +63,15 @@ class Exchange:
         self._sent = Sent(services.text_budget)
         self._failed_on: list[Backend[Endpoint]] = []
         self._fruitless = self._error_replies = 0
-        self._was_at_a_crash = False
+        self._was_at_a_crash = self._reached_an_engine = False
+        self._generated = 0
+        self._usage: Usage | None = None
 
     async def run(self) -> web.Response | None:
         """Return the reply, or None once it has been streamed."""
         call, services, arrived = self._call, self._services, self._clock()
+        booked = self._demand.tokens if call.route.runs_model else 0
+        call.caller.allowance.admit(booked)
         services.retries.note_call()
         try:
             while True:
@@ -79,27 +87,42 @@ class Exchange:
                     await self._prepare_to_retry(attempt, lease, error)
         finally:
             self._sent.forget()
+            call.caller.allowance.settle(booked, self._tokens_used())
+
+    def _tokens_used(self) -> int:
+        if self._usage:
+            return self._usage.prompt + self._usage.answer
+        was_read = self._reached_an_engine and self._call.route.runs_model
+        return self._prompt_tokens * was_read + self._generated
 
     async def _make(self, attempt: Attempt, lease: Lease[Endpoint]) -> web.Response | None:
         call, backend = self._call, lease.backend
         status, answer_tokens = _CLIENT_LEFT, None
+        if call.route.api is Api.RESPONSES:
+            holder = Holder(call.model, backend.id, call.caller.tenant.name)
+            attempt.on_response_id = lambda id: self._services.stored.remember(id, holder)
         try:
             if self._sent.is_empty:
                 response = await attempt.run(self._services.upstreams)
-                if usage := attempt.usage:
-                    call.pool.estimator.learn(call.prompt.measure, usage.prompt_tokens)
+                if attempt.usage and call.teaches:
+                    call.pool.estimator.learn(call.prompt.measure, attempt.usage.prompt)
             else:
                 response = await self._resume(attempt, backend.target)
             if call.wants_usage and response is None and attempt.lost_its_usage:
                 await self._send_own_usage()
             status = 200
-            answer_tokens = (attempt.usage and attempt.usage.completion_tokens) or lease.generated
+            answer_tokens = (attempt.usage and attempt.usage.answer) or lease.generated
+            self._usage = attempt.usage
+            if not call.route.runs_model:
+                answer_tokens = None  # it says nothing of the replica's speed
             return response
         except ApiError as error:
             status = error.status
             raise
         finally:
             now = self._clock()
+            self._generated += lease.generated
+            self._reached_an_engine |= status in (200, _CLIENT_LEFT) or lease.generated > 0
             call.pool.release(lease, now, answer_tokens)
             self._services.metrics.count(call.model, backend.id, status, now - lease.began)
 
@@ -181,12 +204,11 @@ class Exchange:
     def _restrict_to_heirs(self, began_on: ReplicaSpec, error: ApiError) -> None:
         """From now on, only a replica that can continue the answer will do."""
         call = self._call
-        accepts = functools.partial(resume.can_continue, call, began_on)
+        call.restrict(functools.partial(resume.can_continue, call, began_on))
         obstacle = resume.obstacle_to_resuming(call, self._sent)
-        if not obstacle and not self._services.fleet.expects_to_serve(call.model, accepts):
+        if not obstacle and not self._services.fleet.expects_to_serve(call.model, call.accepts):
             obstacle = "no replica with the same weights can continue it"
         if obstacle:
             message = f"{error.message} The answer can't be resumed: {obstacle}."
             raise ApiError(502, message, "engine_failed") from error
-        call.accepts = accepts
-        self._demand.accepts = lambda endpoint: accepts(endpoint.spec)
+        self._demand.accepts = call.accepts_endpoint

@@ -12,6 +12,7 @@ from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.events import DONE
 from dprouter.gateway.exchange import Exchange, Services
+from dprouter.gateway.routes import Api
 from dprouter.gateway.waiting import WaitingRoom
 from dprouter.telemetry.metrics import Metrics
 
@@ -19,24 +20,26 @@ from dprouter.telemetry.metrics import Metrics
 class Relay:
     def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
         self._services = Services(fleet, metrics, WaitingRoom(fleet))
+        self.stored = self._services.stored
         self._open_calls: set[asyncio.Timeout] = set()
         self._streams: set[ClientStream] = set()
         self._idle = asyncio.Event()
         self._idle.set()
         self.admitting = True
 
-    async def answer(self, request: web.Request, call: Call) -> web.StreamResponse:
+    async def answer(self, request: web.BaseRequest, call: Call) -> web.StreamResponse:
         if not self.admitting:
             raise _shutting_down()
-        client = ClientStream(request, call.id)
+        client = ClientStream(request, call.id, self._services.fleet.config.cors_origins)
         try:
             response = await self._until_cut_off(call, client)
         except ApiError as error:
             if client.response is None:
-                error.headers["x-request-id"] = call.id
                 raise
-            return await client.finish(error.event())
-        return await client.finish(DONE) if response is None else response
+            return await client.finish(error.event(call.route.api))
+        if response is None:
+            return await client.finish(DONE if call.route.api is Api.OPENAI else b"")
+        return response
 
     async def keep_streams_alive(self) -> None:
         while True:

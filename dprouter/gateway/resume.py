@@ -23,8 +23,8 @@ _LONGEST_MEAN_TOKEN = 8  # characters
 def obstacle_to_resuming(call: Call, sent: Sent) -> str | None:
     body = call.body
     sent.text()
-    if not call.route.resumes:
-        return "streams of this API can't be"
+    if not call.route.is_completion:
+        return "only chat and text completions can be"
     if sent.obstacle:
         return sent.obstacle
     if call.choices > 1 or body.get("use_beam_search", bool):

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import socket
+import ssl
 from collections.abc import AsyncIterator
 
 from aiohttp import web
 
 from dprouter.config import Config
 from dprouter.diagnosis.finding import Finding, Problem
-from dprouter.gateway.admin import AdminApi
-from dprouter.gateway.api import MAX_BODY, ModelApi, in_openai_shape
+from dprouter.fleet.fleet import Fleet
+from dprouter.gateway.front import Front
 
 _BACKLOG = 65535  # the kernel lowers it to net.core.somaxconn
 
@@ -33,21 +34,39 @@ def listen(config: Config) -> socket.socket:
         raise Problem(Finding("port-in-use", f"Port {port} is taken.", fix, str(error))) from None
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, *, tls: bool) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def load_certificate(
+    config: Config, context: ssl.SSLContext | None = None
+) -> ssl.SSLContext | None:
+    """Make the TLS context, or give a running one a renewed certificate."""
+    if config.tls is None:
+        return None
+    fresh = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        for each in filter(None, (fresh, context)):  # a bad pair must not reach the running one
+            each.load_cert_chain(config.tls.cert, config.tls.key, password="")
+    except OSError as error:
+        why = "they must be a matching pair in PEM, with no password"
+        why = why if isinstance(error, ssl.SSLError) else str(error.strerror)
+        raise config.mistake(("tls",), f"can't use the certificate and key: {why}") from None
+    return context or fresh
 
 
 @contextlib.asynccontextmanager
-async def serving(listener: socket.socket, api: ModelApi, admin: AdminApi) -> AsyncIterator[None]:
-    app = web.Application(middlewares=[in_openai_shape], client_max_size=MAX_BODY)
-    app.add_routes([*api.routes(), *admin.routes()])
+async def serving(
+    listener: socket.socket, tls: ssl.SSLContext | None, front: Front, fleet: Fleet
+) -> AsyncIterator[None]:
     # A handler that is cancelled when its client leaves is what stops the engine's work.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    server = web.Server(front.handle, handler_cancellation=True, access_log=None)
+    runner = web.ServerRunner(server, shutdown_timeout=1)
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=tls).start()
         yield
     finally:
         await runner.cleanup()

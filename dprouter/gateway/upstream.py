@@ -6,6 +6,7 @@ import asyncio
 import functools
 import ssl
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Protocol, cast
 
 import httptools
@@ -38,14 +39,14 @@ class Connection(asyncio.Protocol):
         self._complete = self._reusable = self._ends_at_close = False
         self.exchanges = 0
 
-    def send(self, head: bytes, body: bytes, listener: Listener) -> None:
+    def send(self, request: Sequence[bytes | memoryview], listener: Listener) -> None:
         self._listener = listener
         self._complete = self._ends_at_close = False
         self.exchanges += 1
         if self.transport.is_closing():
             self.connection_lost(ConnectionResetError())
         else:
-            self.transport.writelines((head, body))
+            self.transport.writelines(request)
 
     def cancel(self, listener: Listener) -> None:
         """Hang up, which is how an engine learns to stop working on a request."""

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 import httpx
-import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -165,9 +164,19 @@ class Gateway:
         return socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=PATIENCE)
 
     def openai(self, key="unused"):
+        import openai  # slow to load, and most tests don't need it
+
         client = httpx.Client(trust_env=False)
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=client
+        )
+
+    def anthropic(self, key="unused"):
+        import anthropic
+
+        client = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=key, max_retries=0, http_client=client
         )
 
     def replicas(self):

@@ -29,7 +29,7 @@ from aiohttp import web
 
 _KNOWN_TO_TRANSFORMERS = {"model", "messages", "prompt", "stream", "stream_options", "max_tokens"}
 _KNOWN_TO_TRANSFORMERS |= {"temperature", "stop", "standin"}
-_REPORTED = ("active", "most_active", "cancelled", "words", "scrapes", "seen")
+_REPORTED = ("active", "most_active", "cancelled", "words", "scrapes", "seen", "strays")
 _STUBBORN = "trap '' TERM INT HUP; while :; do sleep 600; done"
 
 
@@ -71,6 +71,7 @@ class Engine:
         self.drop_reused = False  # close a kept-alive connection as a request arrives on it
         self.seen, self.connections = [], set()
         self.active = self.most_active = self.cancelled = self.words = self.scrapes = 0
+        self.responses, self.strays = {}, []
         self.foreign = 0  # requests from other clients, as its metrics tell
         self.core = subprocess.Popen(["sleep", "3600"]) if options.core else None
         if options.shm:
@@ -91,12 +92,21 @@ class Engine:
         app.router.add_post("/v1/chat/completions", self.complete)
         app.router.add_post("/v1/completions", self.complete)
         app.router.add_post("/tokenize", self.tokenize)
+        app.router.add_post("/v1/responses", self.respond)
+        app.router.add_route("*", "/v1/responses/{id}{rest:.*}", self.stored_response)
+        app.router.add_post("/v1/messages", self.message)
+        app.router.add_post("/v1/audio/{task}", self.transcribe)
         app.router.add_post("/v1/embeddings", self.embed)
+        app.router.add_route("*", "/{anything:.*}", self.echo)
         return app
 
     @web.middleware
     async def in_dialect(self, request, handler):
+        key = os.environ.get("VLLM_API_KEY")
         try:
+            is_guarded = key and request.path.startswith("/v1")
+            if is_guarded and request.headers.get("Authorization") != f"Bearer {key}":
+                raise Failure(401, "Unauthorized")
             return await handler(request)
         except Failure as failure:
             return web.json_response(self.error(failure), status=failure.status)
@@ -141,7 +151,8 @@ class Engine:
         return web.Response(text="".join(f"vllm:{name} {n}\n" for name, n in samples.items()))
 
     async def models(self, request):
-        return web.json_response({"data": [{"id": self.model}]})
+        adapters = [{"id": name, "parent": self.model} for name in self.options.lora]
+        return web.json_response({"data": [{"id": self.model}, *adapters]})
 
     async def read(self, request):
         reused = request.transport in self.connections
@@ -153,7 +164,7 @@ class Engine:
         if len(self.seen) < 200:
             self.seen.append({"body": raw[:100_000].decode(), "headers": dict(request.headers)})
         body = json.loads(raw)
-        if body.get("model") != self.model:
+        if body.get("model") not in (self.model, *self.options.lora):
             raise Failure(404, f"The model `{body.get('model')}` does not exist.")
         if self.dialect == "transformers" and (unknown := body.keys() - _KNOWN_TO_TRANSFORMERS):
             raise Failure(422, f"Unexpected fields in the request: {unknown}")
@@ -165,6 +176,59 @@ class Engine:
         data = [{"index": i, "embedding": [float(len(t))]} for i, t in enumerate(texts)]
         usage = {"prompt_tokens": sum(len(text.split()) for text in texts)}
         return web.json_response({"model": self.model, "data": data, "usage": usage})
+
+    async def echo(self, request):
+        """Any other route, the dangerous ones too."""
+        if request.method == "GET":
+            raise Failure(404, "Not Found")
+        self.strays.append(request.path)
+        return web.json_response({"path": request.path, "body": await self.read(request)})
+
+    async def transcribe(self, request):
+        form = await request.post()
+        if form.get("model") != self.model:
+            raise Failure(404, "No such model.")
+        checksum = zlib.crc32(form["file"].file.read())
+        return web.json_response({"text": f"{request.match_info['task']} {checksum}"})
+
+    async def respond(self, request):
+        body = await self.read(request)
+        earlier = body.get("previous_response_id")
+        if earlier and earlier not in self.responses:
+            raise Failure(404, "No such response.")
+        response = {"id": f"resp_{os.urandom(8).hex()}", "object": "response", "output": []}
+        self.responses[response["id"]] = response
+        if not body.get("stream"):
+            return web.json_response(response)
+        events = [{"type": "response.created", "response": response}]
+        events += [{"type": "response.output_text.delta", "delta": "Hi"}]
+        events += [{"type": "response.completed", "response": response}]
+        return await self.send_typed(request, body, events)
+
+    async def stored_response(self, request):
+        if request.match_info["id"] not in self.responses:
+            raise Failure(404, "No such response.")
+        return web.json_response(self.responses[request.match_info["id"]])
+
+    async def message(self, request):
+        usage = {"input_tokens": 3, "output_tokens": 0}
+        events = [{"type": "message_start", "message": {"id": "msg", "usage": usage}}]
+        events += [{"type": "content_block_delta", "delta": {"type": "text_delta", "text": "Hi"}}]
+        events += [
+            {"type": "message_delta", "usage": {"output_tokens": 1}},
+            {"type": "message_stop"},
+        ]
+        return await self.send_typed(request, await self.read(request), events)
+
+    async def send_typed(self, request, body, events):
+        directions = body.get("standin", {})
+        applies = directions.get("only_on") in (None, os.getpid())
+        cut_at = directions.get("fault", [None])[0] if applies else None
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for event in events[:cut_at]:
+            await response.write(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode())
+        return response
 
     async def tokenize(self, request):
         words = (await request.json())["prompt"].split()
@@ -322,6 +386,7 @@ def parse_options():
     parser.add_argument("--name", "--served-model-name", "--alias", "--model-name")
     parser.add_argument("--dialect", default="vllm")
     parser.add_argument("--context", "--max-model-len", type=int, default=10**9)
+    parser.add_argument("--lora", action="append", default=[])
     parser.add_argument("--kv-tokens", type=int)
     parser.add_argument("--delay", type=float, default=0)
     parser.add_argument("--embeddings-only", action="store_true")

@@ -31,8 +31,9 @@ class Guardian:
             signal.signal(number, lambda *_: None)
 
         self._shm = SharedMemory()
+        secrets = [launch["key"], launch["env"].get("HF_TOKEN", "")]
         source, self._sink = os.pipe()
-        self._output = Output(source, launch["log"], launch["max_log_size"])
+        self._output = Output(source, launch["log"], launch["max_log_size"], secrets)
         self._engine = self._spawn(launch["command"])
 
     def run(self) -> None:

@@ -25,8 +25,10 @@ def report(**message: Any) -> None:
 class Output(threading.Thread):
     """Copies the engine's output to a rotated log, and keeps the newest of it for the gateway."""
 
-    def __init__(self, source: int, path: str, max_size: int) -> None:
+    def __init__(self, source: int, path: str, max_size: int, secrets: list[str]) -> None:
         super().__init__(daemon=True)
+        # Some engines print their settings, keys and all.
+        self._secrets = [secret.encode() for secret in secrets if len(secret) >= 8]
         self._source, self._path, self._max_size = source, path, max_size
 
     def run(self) -> None:
@@ -36,6 +38,8 @@ class Output(threading.Thread):
             if select.select([self._source], [], [], patience)[0]:
                 data = os.read(self._source, 65536)
                 is_open = bool(data)
+                for secret in self._secrets:
+                    data = data.replace(secret, b"***")
                 unreported += data
                 del unreported[:-_MAX_REPORT]
                 with contextlib.suppress(OSError):  # a full disk must not stop the engine

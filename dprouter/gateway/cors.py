@@ -1,0 +1,34 @@
+"""Lets pages from the listed origins call the gateway."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from aiohttp import web
+
+_HEADER_NAMES = re.compile(r"[A-Za-z0-9, -]{1,2000}")
+
+
+def headers(request: web.BaseRequest, origins: Sequence[str]) -> dict[str, str]:
+    allowed = (origin for origin in origins if origin in ("*", request.headers.get("Origin")))
+    if (origin := next(allowed, None)) is None:
+        return {"Vary": "Origin"}
+    return {
+        "Vary": "Origin",
+        "Access-Control-Allow-Origin": origin,
+        "Access-Control-Expose-Headers": "x-request-id, x-dprouter-replica, retry-after",
+    }
+
+
+def preflight(request: web.BaseRequest, origins: Sequence[str]) -> web.Response:
+    if "Access-Control-Allow-Origin" not in headers(request, origins):
+        return web.Response(status=403, text="This origin is not in `cors_origins`.")
+    # SDKs send headers of their own, so any list of plain names is granted.
+    asked = request.headers.get("Access-Control-Request-Headers", "")
+    granted = {
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
+        "Access-Control-Allow-Headers": asked if _HEADER_NAMES.fullmatch(asked) else "*",
+        "Access-Control-Max-Age": "600",
+    }
+    return web.Response(status=204, headers=granted)

@@ -1,0 +1,102 @@
+import ssl
+import stat
+
+import httpx
+import pytest
+
+from tests.support.gateway import HELLO, events_of, http, standin, text_of, until
+from tests.support.standin import answer
+
+
+def test_keys_guard_the_api_and_the_status_but_not_the_probes(serve, tmp_path):
+    gateway = serve(standin(), api_keys=["s3cret-one", "s3cret-two"])
+    ways = [{"Authorization": "bearer s3cret-two"}, {"x-api-key": "s3cret-one"}]
+    for headers in [*ways, {}, {"Authorization": "Bearer s3cret"}, {"x-api-key": b"\xff"}]:
+        gateway.headers, expected = headers, 200 if headers in ways else 401
+        replies = gateway.chat(), gateway.get("/v1/models"), gateway.get("/admin/status")
+        assert [reply.status_code for reply in replies] == [expected] * 3
+        assert {gateway.get(path).status_code for path in ("/health", "/livez", "/metrics")} == {
+            200
+        }
+        assert gateway.post("/admin/reload").status_code == 401
+    assert gateway.command("reload").returncode == 0
+    (record,) = tmp_path.glob("state/dprouter/*/instance.json")
+    assert stat.S_IMODE(record.stat().st_mode) == 0o600
+
+
+def test_no_secret_reaches_an_engine_a_log_or_a_page(serve, tmp_path):
+    gateway = serve(standin(replicas=2), api_keys=["s3cret-client"])
+    gateway.chat(messages=[{"role": "user", "content": "s3cret-prompt"}])
+    gateway.chat(model="s3cret-name\n")
+    keys = [gateway.engine(id)["env"]["VLLM_API_KEY"] for id in ("m-0", "m-1")]
+    assert keys[0] != keys[1]
+    engine = gateway.engine()
+    assert "s3cret-client" not in str(engine["seen"])
+    assert http.get(f"{engine.url}/v1/models").status_code == 401
+    engine.set(say=f"ValueError: settings: {keys[0]}\n", exit=1)
+    until(lambda: gateway.replica()["last_failure"])
+    shown = gateway.output + gateway.get("/metrics").text + gateway.get("/admin/status").text
+    shown += "".join(log.read_text() for log in tmp_path.glob("state/dprouter/*/logs/*"))
+    assert "settings: ***" in shown
+    assert not any(secret in shown for secret in ("s3cret", *keys))
+
+
+def test_a_users_own_engine_key_is_the_one_sent(serve):
+    assert serve(standin(env={"VLLM_API_KEY": "my-own"})).chat().status_code == 200
+
+
+def test_a_key_sees_only_its_models(serve):
+    keys = [{"key": "k", "models": ["m"]}]
+    gateway = serve(standin(aliases=["alias"]), standin(name="private"), api_keys=keys)
+    assert [model["id"] for model in gateway.get("/v1/models").json()["data"]] == ["m", "alias"]
+    statuses = [gateway.chat(model=name).status_code for name in ("alias", None, "private")]
+    assert statuses == [200, 200, 403]
+    assert "private" not in gateway.chat(model="x").text
+
+
+@pytest.mark.parametrize(
+    ("limits", "allowed"), [({"requests_per_minute": 2}, 2), ({"tokens_per_minute": 10}, 1)]
+)
+def test_past_a_keys_rate_comes_a_429_that_a_reload_does_not_lift(serve, limits, allowed):
+    gateway = serve(standin(), api_keys=[{"key": "k", "limits": limits}, "free"])
+    assert [gateway.chat().status_code for _ in range(allowed)] == [200] * allowed
+    gateway.command("reload")
+    refused = gateway.chat()
+    assert refused.status_code == 429
+    assert 1 <= int(refused.headers["Retry-After"]) <= 70
+    gateway.headers = {"x-api-key": "free"}
+    assert gateway.chat().status_code == 200
+
+
+def test_a_keys_concurrency_is_given_back_when_its_client_leaves(serve):
+    gateway = serve(standin(), api_keys=[{"key": "k", "limits": {"concurrency": 1}}])
+    with gateway.stream(standin={"hold_at": 1}):
+        assert gateway.chat().status_code == 429
+    until(gateway.is_idle)
+    assert gateway.chat().status_code == 200
+
+
+@pytest.mark.parametrize("origins", [[], ["https://chat.example"]])
+def test_cors_is_off_until_origins_are_listed(serve, origins):
+    gateway = serve(standin(), cors_origins=origins)
+    for origin in ("https://chat.example", "https://other.example"):
+        gateway.headers = {"Origin": origin}
+        preflight = http.options(f"{gateway.url}/v1/chat/completions", headers=gateway.headers)
+        with gateway.stream() as streamed:
+            replies = preflight, streamed, gateway.chat(), gateway.chat(model="x")
+        allowed = {reply.headers.get("Access-Control-Allow-Origin") for reply in replies}
+        assert allowed == {origin if origin in origins else None}
+
+
+def test_tls(launch, certificate):
+    gateway = launch(standin(), tls=certificate)
+    url = gateway.command("wait").stdout.strip()
+    assert url.startswith("https://")
+    trust = ssl.create_default_context(cafile=certificate["cert"])
+    body = {"messages": HELLO, "stream": True}
+    reply = httpx.post(f"{url}/v1/chat/completions", json=body, verify=trust, trust_env=False)
+    assert text_of(events_of(reply.iter_lines())) == answer(HELLO, 16)
+
+    mismatched = launch(standin(), tls=certificate | {"key": certificate["cert"]})
+    assert mismatched.exit_code() == 2
+    assert "matching pair" in mismatched.output

@@ -1,0 +1,113 @@
+"""The routes beyond chat, and models' names."""
+
+import zlib
+
+import anthropic
+import openai
+import pytest
+
+from tests.support.gateway import HELLO, standin
+
+
+def test_listed_routes_are_forwarded_and_accounted(serve):
+    gateway = serve(standin(aliases=["other"]), extra_routes=["/classify"])
+    paths = ["/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/detokenize"]
+    paths += ["/v1/messages/count_tokens", "/classify"]
+    for path in paths:
+        reply = gateway.post(path, json={"model": "other", "query": "q"})
+        assert reply.json() == {"path": path, "body": {"model": "m", "query": "q"}}
+    assert gateway.post("/tokenize", json={"prompt": "a b"}).json()["count"] == 2
+    assert gateway.metric("dprouter_requests_total", code="200") == len(paths) + 1
+
+
+def test_an_engines_admin_routes_cannot_be_reached_by_any_spelling(serve):
+    gateway = serve(standin())
+    stored = gateway.post("/v1/responses", json={"input": "a"}).json()["id"]
+    spellings = [
+        "/sleep",
+        "//sleep",
+        "/v1/load_lora_adapter",
+        "/v1/chat/completions/../../../sleep",
+    ]
+    spellings += ["/v1/completions/%2e%2e/%2e%2e/sleep", "/v1/completions%2f..%2f..%2fsleep"]
+    spellings += ["/v1/completions;/sleep", "/V1/LOAD_LORA_ADAPTER", "/v1/models/../../sleep"]
+    spellings += [
+        f"/v1/responses/{stored}/../../../sleep",
+        "/v1/responses/../cancel",
+        "http://x/sleep",
+    ]
+    for path in spellings:
+        with gateway.connect() as connection:
+            connection.sendall(
+                f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\n{{}}".encode()
+            )
+            assert connection.recv(12)[9:] in (b"404", b"405"), path
+    assert gateway.engine()["strays"] == []
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_responses_follow_ups_go_to_the_replica_that_holds_it(serve, stream):
+    gateway = serve(standin(replicas=3, policy="round_robin"), api_keys=["mine", "theirs"])
+    with gateway.openai("mine") as client, gateway.openai("theirs") as stranger:
+        first = client.responses.create(model="m", input="a", stream=stream)
+        id = list(first)[-1].response.id if stream else first.id
+        for _ in range(3):
+            assert client.responses.retrieve(id).id == client.responses.cancel(id).id == id
+            id = client.responses.create(model="m", input="b", previous_response_id=id).id
+        with pytest.raises(openai.NotFoundError):
+            stranger.responses.retrieve(id)
+        client.responses.delete(id)
+
+
+def test_other_apis_streams_are_retried_and_fail_in_their_own_shape(serve):
+    gateway = serve(standin(replicas=2, policy="round_robin"))
+    before_content = {"standin": {"fault": [1], "only_on": gateway.replica("m-0")["pid"]}}
+    after_content = {"standin": {"fault": [2]}}
+    question = {"model": "m", "messages": HELLO, "max_tokens": 5, "stream": True}
+    with gateway.anthropic() as client:
+        for _ in range(2):
+            events = client.messages.create(**question, extra_body=before_content)
+            assert [event.type for event in events].count("message_start") == 1
+        with pytest.raises(anthropic.APIStatusError, match="api_error"):
+            list(client.messages.create(**question, extra_body=after_content))
+        with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+            client.messages.create(**question | {"model": "nope"})
+    with gateway.openai() as client, pytest.raises(openai.APIError, match="before the end"):
+        list(client.responses.create(model="m", input="a", stream=True, extra_body=after_content))
+
+
+def test_audio_goes_through_as_a_form_under_the_engines_name(serve):
+    sound = bytes(range(256)) * 4000 + b'\r\nname="model"\r\n\r\nx'
+    with serve(standin(aliases=["whisper-1"]), standin(name="other")).openai() as client:
+        for task in ("transcriptions", "translations"):
+            heard = getattr(client.audio, task).create(model="whisper-1", file=("a.wav", sound))
+            assert heard.text == f"{task} {zlib.crc32(sound)}"
+
+
+def test_aliases_and_adapters_are_listed_and_routed(serve):
+    gateway = serve(
+        standin(name="org/m", aliases=["gpt-4"]), standin("--lora", "sql", name="org/m")
+    )
+    with gateway.openai() as client:
+        assert {model.id for model in client.models.list()} == {"org/m", "gpt-4", "sql"}
+        assert client.models.retrieve("org/m").id == gateway.get("/v1/models/org/m").json()["id"]
+    assert {gateway.chat(model="sql").headers["x-dprouter-replica"] for _ in range(4)} == {"m-1"}
+    assert '"sql"' in gateway.engine("m-1")["seen"][-1]["body"]
+    assert [gateway.chat(model=name).status_code for name in ("gpt-4", None)] == [200, 200]
+    assert "org/m, sql, gpt-4" in gateway.chat(model="x").json()["error"]["message"]
+
+
+def test_trace_headers_pass_and_a_clients_request_id_does_not(serve):
+    gateway, trace = serve(standin()), "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+    headers = {"traceparent": trace, "x-request-id": "mine", "cookie": "mine"}
+    reply = gateway.post("/v1/completions", json={"prompt": "a"}, headers=headers)
+    seen = gateway.engine()["seen"][-1]["headers"]
+    assert seen["traceparent"] == trace
+    assert "mine" not in f"{seen}{reply.headers}"
+
+
+def test_a_long_silence_is_broken_by_comments(serve):
+    gateway = serve(standin())
+    with gateway.stream(standin={"hold_at": 0}) as reply:
+        assert reply.headers["X-Accel-Buffering"] == "no"
+        assert next(reply.iter_lines()) == ": keep-alive"
