@@ -1,0 +1,255 @@
+"""Send requests through dprouter while its engines are killed, frozen and replaced.
+
+Every answer that a client waited for is checked word for word. The seed fixes the requests and the
+order of the faults; which requests a fault hits is up to the machine.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import functools
+import json
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+import httpx
+import psutil
+import uvloop
+
+from tests.support.gateway import Gateway, Standin, events_of, is_gone, standin, text_of, until
+from tests.support.standin import answer, render
+
+REPLICAS = 4
+CLIENTS = 64
+PATIENCE = 120  # seconds, for one answer
+SIGNALS = {"SIGKILL": signal.SIGKILL, "SIGSTOP": signal.SIGSTOP}
+ON_A_PROCESS = [f"{name} {whom}" for name in SIGNALS for whom in ("server", "child")]
+ON_THE_WIRE = ["reset", "half_event", "error"]
+FAULTS = [*ON_A_PROCESS, *ON_THE_WIRE, "reload", "clients leave"]
+WHOLE, ERROR, TRUNCATED, WRONG = VERDICTS = "whole", "error", "silently truncated", "wrong"
+_BURST = 4  # streams that a fault on the wire breaks, at most
+
+
+def question(dice, words, *, stream):
+    """A chat or text request, with a prompt of its own."""
+    text = " ".join(f"{dice.getrandbits(24):x}" for _ in range(dice.randint(3, 200)))
+    prompt = dice.choice([{"prompt": text}, {"messages": [{"role": "user", "content": text}]}])
+    counted = {"stream_options": {"include_usage": True}} if stream and dice.random() < 0.5 else {}
+    return {"model": "m", "max_tokens": words, "stream": stream} | prompt | counted
+
+
+def client():
+    timeout = aiohttp.ClientTimeout(total=PATIENCE)
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout)
+
+
+async def ask(session, url, body):
+    """Return a verdict and its grounds. An error is what an OpenAI client would raise."""
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    try:
+        async with session.post(url + path, json=body) as reply:
+            text = await reply.text()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        return ERROR, type(error).__name__
+    return judge(body, text) if reply.status == 200 else (ERROR, f"{reply.status} {text}")
+
+
+def judge(body, reply):
+    try:
+        events = list(events_of(reply.splitlines())) if body["stream"] else [json.loads(reply)]
+    except ValueError:
+        return ERROR, "broken JSON"
+    objects = [event for event in events if event != "[DONE]"]
+    if errors := [event["error"] for event in objects if "error" in event]:
+        return ERROR, f"error event {errors[0]}"
+
+    choices = [choice for event in objects for choice in event["choices"]]
+    messages = [choice["message"] for choice in choices if "message" in choice]
+    text = messages[0]["content"] if messages else text_of(objects)
+    prompt, words = body.get("prompt") or render(body["messages"]), body["max_tokens"]
+    if text != (right := answer(prompt, words)):
+        verdict = TRUNCATED if right.startswith(text) else WRONG
+        return verdict, f"{len(text.split())} words for {words}"
+
+    usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": words}
+    usage["total_tokens"] = sum(usage.values())
+    has_usage = "stream_options" in body or not body["stream"]
+    seen_and_right = {
+        "ids": (len({event["id"] for event in objects}), 1),
+        "roles": (reply.count('"role"'), int("messages" in body)),
+        "finish": ([c["finish_reason"] for c in choices if c["finish_reason"]], ["length"]),
+        "usage": ([event["usage"] for event in objects if event.get("usage")], [usage] * has_usage),
+        "ending": (events[len(objects) :], ["[DONE]"] * body["stream"]),
+    }
+    flaws = [f"{what}: {seen}" for what, (seen, right) in seen_and_right.items() if seen != right]
+    return (WRONG, "; ".join(flaws)) if flaws else (WHOLE, "")
+
+
+@dataclass
+class Report:
+    answers: Counter = field(default_factory=Counter)
+    faults: Counter = field(default_factory=Counter)
+    failed_attempts: int = 0
+    problems: list = field(default_factory=list)
+
+
+def config(version):
+    model = standin("--core", "--delay", 0.01, replicas=REPLICAS, env={"VERSION": str(version)})
+    return {"models": [model], "timeouts": {"hang": 3}}
+
+
+class Chaos:
+    def __init__(self, gateway, seed):
+        self.gateway, self.seed, self.report = gateway, seed, Report()
+        self.dice = random.Random(seed)  # for the choices that depend on timing
+        self.version = 0
+        self.open_requests = set()
+        self.doomed = set()  # the processes of every engine that got a signal
+
+    async def storm(self, requests, faults):
+        dice = random.Random(self.seed)
+        kinds = dice.sample([FAULTS[n % len(FAULTS)] for n in range(faults)], faults)
+        due = deque((requests * (n + 1) // (faults + 2), kind) for n, kind in enumerate(kinds))
+        async with client() as session, asyncio.TaskGroup() as group:
+            for number in range(requests):
+                while len(self.open_requests) >= CLIENTS:
+                    await asyncio.wait(self.open_requests, return_when=asyncio.FIRST_COMPLETED)
+                body = question(dice, dice.randint(1, 80), stream=dice.random() < 0.75)
+                request = group.create_task(self.check(session, number, body))
+                self.open_requests.add(request)
+                request.add_done_callback(self.open_requests.discard)
+                if due and number >= due[0][0] and await self.strike(due[0][1]):
+                    self.report.faults[due.popleft()[1]] += 1
+        self.report.answers["client left"] = requests - self.report.answers.total()
+        self.report.problems += [f"no busy replica was found for: {kind}" for _, kind in due]
+
+    async def check(self, session, number, body):
+        verdict, grounds = await ask(session, self.gateway.url, body)
+        self.report.answers[verdict] += 1
+        if verdict != WHOLE:
+            self.report.problems.append(f"request {number}: {verdict}: {grounds}")
+
+    async def strike(self, kind):
+        """Return False if there is nothing to hit just now."""
+        if kind == "reload":
+            self.reload()
+        elif kind == "clients leave":
+            for request in self.dice.sample([*self.open_requests], len(self.open_requests) // 2):
+                request.cancel()
+        else:
+            try:
+                return await asyncio.to_thread(self.strike_a_busy_engine, kind)
+            except (psutil.NoSuchProcess, httpx.TransportError, LookupError, StopIteration):
+                return False  # a rollout stopped it first
+        return True
+
+    def strike_a_busy_engine(self, kind):
+        busy = {replica["pid"] for replica in self.gateway.replicas() if replica["requests"] > 1}
+        if not (victims := sorted(busy - {process.pid for process in self.doomed})):
+            return False
+        engine = Standin(self.dice.choice(victims))
+        if kind in ON_THE_WIRE:
+            for _ in range(_BURST):
+                engine.set(next_fault=kind)
+        else:
+            name, whom = kind.split()
+            processes = {"server": engine.process, "child": engine.process.children()[0]}
+            processes[whom].send_signal(SIGNALS[name])
+            self.doomed.update(processes.values())
+        return True
+
+    def reload(self):
+        self.version += 1
+        self.gateway.write_config(config(self.version))
+        self.gateway.process.send_signal(signal.SIGHUP)
+
+    def engines(self):
+        return [Standin(replica["pid"]) for replica in self.gateway.replicas()]
+
+    def has_settled(self):
+        with contextlib.suppress(psutil.NoSuchProcess, httpx.TransportError, StopIteration):
+            return self.gateway.states() == ["ready"] * REPLICAS and all(
+                engine.process not in self.doomed and engine["env"]["VERSION"] == str(self.version)
+                for engine in self.engines()
+            )
+
+    def expect(self, what, condition):
+        try:
+            until(condition)
+        except AssertionError:
+            self.report.problems.append(f"not true at the end: {what}")
+
+    def run(self, requests, faults):
+        gateway, process = self.gateway, psutil.Process(self.gateway.process.pid)
+        processes = len(gateway.descendants())
+        descriptors = fewest_descriptors(process)
+        uvloop.run(self.storm(requests, faults))
+
+        self.report.failed_attempts = failed_attempts(gateway)
+        self.expect("the ledger is at zero", gateway.is_idle)
+        self.expect("the queue is empty", lambda: not queued(gateway))
+        self.expect("every replica is ready, on the last config", self.has_settled)
+        self.expect("no engine has work", lambda: not any(e["active"] for e in self.engines()))
+        self.expect("no process is left over", lambda: len(gateway.descendants()) == processes)
+        self.reload()  # the kept-alive connections go with their engines
+        self.expect("a last rollout ends", self.has_settled)
+        self.expect("no descriptor is left over", lambda: process.num_fds() <= descriptors)
+
+        everything = [*gateway.descendants(), *self.doomed]
+        process.terminate()
+        self.expect("dprouter exits with status 0", lambda: gateway.process.poll() == 0)
+        self.expect("no process outlives it", lambda: all(map(is_gone, everything)))
+        if "Traceback" in gateway.output:
+            self.report.problems.append("dprouter printed a traceback")
+        return self.report
+
+
+def failed_attempts(gateway):
+    count = functools.partial(gateway.metric, "dprouter_requests_total")
+    return int(count() - count(code="200") - count(code="499"))  # 499: the client left
+
+
+def queued(gateway):
+    return sum(model["queued"] for model in gateway.get("/admin/status").json()["models"])
+
+
+def fewest_descriptors(process):
+    """Health checks come and go, so one count may be too high."""
+    return min(time.sleep(0.02) or process.num_fds() for _ in range(25))
+
+
+def run(folder, seed, requests, faults):
+    with contextlib.closing(Gateway(folder / "gateway", config(0))) as gateway:
+        return Chaos(gateway.ready(), seed).run(requests, faults)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--logs", type=Path, help="a folder to keep the logs in")
+    options = parser.parse_args()
+    if not 0 <= options.faults <= options.requests // CLIENTS:
+        parser.error(f"--faults must be from 0 to one for every {CLIENTS} requests")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.logs or Path(scratch)).resolve()
+        report = run(folder, options.seed, options.requests, options.faults)
+
+    for title, counts in (("Requests", report.answers), ("Faults", report.faults)):
+        print(f"{title}: {counts.total():,}")
+        print("".join(f"{count:>9,}  {name}\n" for name, count in sorted(counts.items())), end="")
+    print(f"Attempts that failed: {report.failed_attempts:,}")
+    print(*report.problems or ["No client saw one, and nothing is left over."], sep="\n")
+    return 1 if report.problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
