@@ -36,7 +36,7 @@ wire:
   # A final assistant message is enough.
   continues_chat: {}
   tokenize: /tokenize
-  client_errors: json\.exception|Jinja Exception|Failed to parse (messages|tools)|input is not supported
+  client_errors: json\.exception|Jinja Exception|Failed to parse (messages|tools)|input is not supported|' is required
 
 metrics:
   progress: [llamacpp:n_decode_total, llamacpp:tokens_predicted_total]

@@ -100,6 +100,10 @@ class ModelApi:
             "owned_by": "dprouter",
             "parent": model.pool if model.adapter else None,
             "max_model_len": max(contexts, default=0) or None,
+            # Anthropic's clients ask at the same path, and know a model by these.
+            "type": "model",
+            "display_name": name,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created)),
         }
 
 
