@@ -19,6 +19,7 @@ from dprouter.gateway.routes import CHAT
 from dprouter.routing.demand import Tenant
 from dprouter.routing.ledger import Backend, Capacity
 from dprouter.routing.pool import Pool
+from dprouter.telemetry.trace import Trace
 
 _STREAMS_PER_REPLICA = 16
 
@@ -42,7 +43,7 @@ def decision_micros(replicas, prompt_bytes=16_000, count=3000):
 
         began = time.perf_counter()
         prompt = read_prompt(body, CHAT.prompt_fields)
-        demand = Call("id", CHAT, body, prompt, caller, Model("m"), pool).demand()
+        demand = Call(Trace("id", 0), CHAT, body, prompt, caller, Model("m"), pool).demand()
         leases.append(pool.acquire(demand, number))
         times.append((time.perf_counter() - began) * 1e6)
 

@@ -18,7 +18,13 @@ tls: null
 #   key: privkey.pem
 cors_origins: []            # such as [https://chat.example.com]
 extra_routes: []            # more of the engines' POST routes to forward, such as [/classify]
+access_log: null            # a file, or "-" for standard output
 waive: []                   # causes whose checks only warn, such as [shm-too-small]
+
+limits:                     # on what clients send
+  max_body_bytes: 134217728
+  max_buffered_bytes: 3221225472  # all open requests together
+  read_timeout: 30          # seconds, for the headers and for a pause in the body
 
 queue:                      # for requests that no replica has room for
   max_requests: 20000

@@ -33,13 +33,12 @@ from dprouter.gateway.front import Front
 from dprouter.gateway.intake import Intake
 from dprouter.gateway.relay import Relay
 from dprouter.gateway.server import listen, load_certificate, serving, url_of
-from dprouter.gpus.events import watch_gpus
 from dprouter.gpus.inventory import read_inventory
 from dprouter.instance import Instance, claim_state_dir, published
 from dprouter.reload import Reloader
 from dprouter.telemetry.banner import print_example, print_plan
 from dprouter.telemetry.console import console_log
-from dprouter.telemetry.metrics import Metrics
+from dprouter.telemetry.meters import Meters
 
 log = logging.getLogger("dprouter")
 
@@ -82,9 +81,12 @@ async def _serve(
         client = await stack.enter_async_context(make_client())
         weights = await stack.enter_async_context(contextlib.aclosing(Weights()))
         fleet = Fleet(config, Site(state_dir, client, weights, Cards(inventory)))
-        reconciler, metrics, access = Reconciler(fleet), Metrics(fleet), Access(config, token)
-        relay, reloader = Relay(fleet, metrics), Reloader(load, fleet, reconciler, access, tls)
-        admin = AdminApi(fleet, relay, metrics, access, reconciler.progress, reloader.reload)
+        reconciler, meters, access = Reconciler(fleet), Meters(fleet), Access(config, token)
+        relay, reloader = (
+            Relay(fleet, meters),
+            Reloader(load, fleet, reconciler, access, tls, meters.access_log),
+        )
+        admin = AdminApi(fleet, relay, meters, access, reconciler.progress, reloader.reload)
 
         def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
             stack.callback((task := asyncio.create_task(work)).cancel)
@@ -92,11 +94,13 @@ async def _serve(
 
         reconciler.want(config, plan)
         reconciling = in_background(reconciler.run())
+        stack.callback(meters.access_log.close)
+        in_background(meters.sample())
         in_background(relay.keep_streams_alive())
         if inventory.gpus:
-            in_background(watch_gpus(fleet.on_xid))
+            in_background(fleet.site.monitor.run(fleet.on_xid))
         intake = await stack.enter_async_context(contextlib.aclosing(Intake(fleet)))
-        front = Front(fleet, ModelApi(fleet, relay, access, intake), admin)
+        front = Front(meters, ModelApi(fleet, relay, access, intake), admin)
         await stack.enter_async_context(serving(listener, tls, front, fleet))
         instance = Instance(url, os.getpid(), str(path or ""), str(state_dir), token)
         stack.enter_context(published(instance))

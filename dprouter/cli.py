@@ -132,6 +132,43 @@ def wait(
 
 
 @app.command()
+def status(
+    config: ByConfig = None,
+    state_dir: ByStateDir = None,
+    url: ByUrl = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+    json: AsJson = False,
+) -> None:
+    """Show each replica's state, load and last failure."""
+    from dprouter import terminal
+
+    with _gateway(config, state_dir, url) as gateway, contextlib.suppress(KeyboardInterrupt):
+        if watch:
+            terminal.watch(gateway.status, as_json=json)
+        elif json:
+            _print_json(gateway.status())
+        else:
+            terminal.show(gateway.status())
+
+
+@app.command()
+def logs(
+    replica: ReplicaId,
+    config: ByConfig = None,
+    state_dir: ByStateDir = None,
+    url: ByUrl = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
+    lines: Annotated[
+        int, typer.Option("--lines", "-n", min=0, help="How many to start with.")
+    ] = 200,
+) -> None:
+    """Print the end of an engine's log."""
+    with _gateway(config, state_dir, url) as gateway, contextlib.suppress(KeyboardInterrupt):
+        for text in gateway.read_log(replica, lines, follow=follow):
+            print(text, end="", flush=True)
+
+
+@app.command()
 def reload(config: ByConfig = None, state_dir: ByStateDir = None, url: ByUrl = None) -> None:
     """Apply the changed config file, and wait until changed replicas have been replaced."""
     from dprouter.client import ConfigRefused

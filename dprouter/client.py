@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,15 @@ class Gateway:
                 if replica["state"] == "ready":
                     return
             time.sleep(_POLL)
+
+    def read_log(self, id: str, lines: int, *, follow: bool) -> Iterator[str]:
+        path = f"/admin/replicas/{quote(id, safe='')}/log"
+        answer = self.ask("GET", f"{path}?lines={lines}")
+        yield answer["text"]
+        while follow:
+            time.sleep(0 if answer["text"] else 0.3)
+            answer = self.ask("GET", f"{path}?cursor={answer['cursor']}")
+            yield answer["text"]
 
     def reload(self) -> None:
         """Apply the config again, and wait until the changed replicas have been replaced."""

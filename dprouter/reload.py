@@ -15,6 +15,7 @@ from dprouter.fleet.plan import make_plan
 from dprouter.fleet.reconciler import Reconciler
 from dprouter.gateway.access import Access
 from dprouter.gateway.server import load_certificate
+from dprouter.telemetry.access_log import AccessLog
 
 log = logging.getLogger("dprouter")
 
@@ -29,8 +30,10 @@ class Reloader:
         reconciler: Reconciler,
         access: Access,
         tls: ssl.SSLContext | None,
+        access_log: AccessLog,
     ) -> None:
         self._tls = tls
+        self._access_log = access_log
         self._load = load
         self._fleet = fleet
         self._reconciler = reconciler
@@ -71,4 +74,5 @@ class Reloader:
                 log.warning("A new `%s` takes effect only when dprouter is restarted.", key)
         log.info("Reloaded the config")
         self._access.apply(config)
+        self._access_log.close(patience=0)
         return self._reconciler.want(config, plan)

@@ -31,6 +31,12 @@ class Queue(Section):
     timeout: values.Seconds | None = None
 
 
+class Limits(Section):
+    max_body_bytes: values.Count = 128 * 2**20
+    max_buffered_bytes: values.Count = 3 * 2**30
+    read_timeout: values.Seconds = Field(default=30.0, gt=0)
+
+
 class Tls(Section):
     cert: values.AbsolutePath
     key: values.AbsolutePath
@@ -118,6 +124,8 @@ class Config(Section):
     tls: Tls | None = None
     cors_origins: values.Origins = ()
     extra_routes: values.Routes = ()
+    access_log: values.LogTarget | None = None
+    limits: Limits = Limits()
     queue: Queue = Queue()
     timeouts: Timeouts = Timeouts()
     waive: values.Causes = ()

@@ -112,5 +112,6 @@ Origins = Annotated[tuple[Annotated[str, BeforeValidator(_origin)], ...], Before
 Host = Annotated[str, BeforeValidator(_host)]
 Model = Annotated[str, BeforeValidator(_model)]
 AbsolutePath = Annotated[Path, BeforeValidator(lambda value: absolute(text(value), value))]
+LogTarget = Annotated[str, BeforeValidator(lambda v: "-" if v == "-" else absolute(text(v), v))]
 Url = Annotated[str, BeforeValidator(_url)]
 Urls = Annotated[tuple[Url, ...], BeforeValidator(_listed), AfterValidator(_distinct)]

@@ -33,6 +33,7 @@ class Endpoint:
         self.wire = spec.profile.wire
         self.name = spec.entry.name  # what clients call the model
         self.model = model  # what the engine calls it
+        self.exposition = ""  # its own metrics, as last scraped
         self.inquest = Inquest()
 
     def rename(self, reply: bytes) -> bytes:

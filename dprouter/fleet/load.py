@@ -79,7 +79,7 @@ class LoadWatch:
     async def _scrape(self) -> None:
         backend, gauges = self._backend, self._gauges
         ours = backend.sequences
-        exposition = await self._probes.metrics()
+        exposition = backend.target.exposition = await self._probes.metrics()
         progress = sum(total(exposition, counter) or 0 for counter in gauges.progress)
         if exposition and progress != self._progress:
             if self._progress is not None:

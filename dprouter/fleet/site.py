@@ -11,6 +11,7 @@ from dprouter.config import Timeouts
 from dprouter.fleet.cards import Cards
 from dprouter.fleet.preflight import Preflight
 from dprouter.fleet.weights import Weights
+from dprouter.gpus.events import GpuMonitor
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Site:
     weights: Weights
     cards: Cards
     preflight: Preflight = field(default_factory=Preflight)
+    monitor: GpuMonitor = field(default_factory=GpuMonitor)
     timeouts: Timeouts = field(default_factory=Timeouts)
     explained: dict[tuple[str, str], float] = field(default_factory=dict)  # failures, and when
 

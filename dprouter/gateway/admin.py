@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 from aiohttp import web
@@ -16,45 +18,92 @@ from dprouter.fleet.replica import Replica
 from dprouter.gateway.access import Access
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.relay import Relay
+from dprouter.telemetry.engine_metrics import merged
+from dprouter.telemetry.log_tail import read_log
+from dprouter.telemetry.meters import Meters
 from dprouter.telemetry.metrics import CONTENT_TYPE, Metrics
 from dprouter.telemetry.status import fleet_status
+from dprouter.telemetry.trace import Trace
+from dprouter.text import printable
+
+_PAGE = Path(__file__).parents[1] / "telemetry" / "page"
+_PAGE_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
 @dataclass
 class AdminApi:
     fleet: Fleet
     relay: Relay
-    metrics: Metrics
+    meters: Meters
     access: Access
     rollout: Progress
     reload_config: Callable[[], Awaitable[int]]
 
-    async def health(self, request: web.BaseRequest, id: str) -> web.Response:
+    async def health(self, request: web.BaseRequest, trace: Trace) -> web.Response:
         if self.relay.admitting and self.fleet.can_serve:
             return web.json_response({"status": "ok"})
         status = "no replica is ready" if self.relay.admitting else "shutting down"
         return web.json_response({"status": status}, status=503, headers={"Retry-After": "5"})
 
-    async def livez(self, request: web.BaseRequest, id: str) -> web.Response:
+    async def livez(self, request: web.BaseRequest, trace: Trace) -> web.Response:
         return web.json_response({"status": "ok"})
 
-    async def scrape(self, request: web.BaseRequest, id: str) -> web.Response:
-        return web.Response(body=self.metrics.render(), headers={"Content-Type": CONTENT_TYPE})
+    async def scrape(self, request: web.BaseRequest, trace: Trace) -> web.Response:
+        return web.Response(
+            body=Metrics(self.meters).render(), headers={"Content-Type": CONTENT_TYPE}
+        )
 
-    async def status(self, request: web.BaseRequest, id: str) -> web.Response:
-        if not self.access.is_admin(request):
-            self.access.caller(request)
-        status = fleet_status(self.fleet) | {"rollout": self.rollout}
+    async def scrape_engines(self, request: web.BaseRequest, trace: Trace) -> web.Response:
+        """From the fleet's own scrapes, so no engine is waited for."""
+        backends = (backend for pool in self.fleet.pools.values() for backend in pool.backends)
+        body = await asyncio.to_thread(merged, {b.id: b.target.exposition for b in backends})
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+
+    async def page(self, request: web.BaseRequest, trace: Trace, name: str) -> web.Response:
+        file = _PAGE / (name or "index.html")
+        if file.suffix not in _PAGE_TYPES or not os.path.isfile(file):
+            raise ApiError(404, "There is no such file.")
+        kind = {"Content-Type": f"{_PAGE_TYPES[file.suffix]}; charset=utf-8"}
+        return web.Response(body=file.read_bytes(), headers=_PAGE_HEADERS | kind)
+
+    async def log(self, request: web.BaseRequest, trace: Trace, name: str) -> web.Response:
+        if self.fleet.config.api_keys and not self.access.is_admin(request):
+            raise _admin_only()  # an engine can be told to log other people's prompts
+        path, lines = (
+            self.fleet.site.log_of(self._replica(name).spec.id),
+            request.query.get("lines", ""),
+        )
+        count = int(lines[:9]) if lines.isdecimal() else 100
+        text, cursor = await asyncio.to_thread(
+            read_log, path, request.query.get("cursor", ""), count
+        )
+        return web.json_response({"text": printable(text), "cursor": cursor})
+
+    async def status(self, request: web.BaseRequest, trace: Trace) -> web.Response:
+        self.access.caller(request)
+        status = fleet_status(self.meters) | {"rollout": self.rollout}
         return web.json_response(body=msgspec.json.encode(status))
 
-    async def reload(self, request: web.BaseRequest, id: str) -> web.Response:
+    async def reload(self, request: web.BaseRequest, trace: Trace) -> web.Response:
         self._require_admin(request)
         try:
             return web.json_response({"rollout": await asyncio.shield(self.reload_config())})
         except ConfigError as error:
             raise ApiError(400, str(error), "invalid_config") from None
 
-    async def order(self, request: web.BaseRequest, id: str, name: str, order: str) -> web.Response:
+    async def order(
+        self, request: web.BaseRequest, trace: Trace, name: str, order: str
+    ) -> web.Response:
         self._require_admin(request)
         replica = self._replica(name)
         self.fleet.order(replica, restart=order == "restart")
@@ -68,7 +117,11 @@ class AdminApi:
 
     def _require_admin(self, request: web.BaseRequest) -> None:
         if not self.access.is_admin(request):
-            message = "This needs the admin token, which is in the gateway's state folder."
-            raise ApiError(401, message, "admin_token_required")
+            raise _admin_only()
         if not self.relay.admitting:
             raise ApiError(503, "The gateway is shutting down.", "shutting_down")
+
+
+def _admin_only() -> ApiError:
+    message = "This needs the admin token, which is in the gateway's state folder."
+    return ApiError(401, message, "admin_token_required")

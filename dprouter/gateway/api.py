@@ -19,6 +19,7 @@ from dprouter.gateway.prompt import read_prompt
 from dprouter.gateway.relay import Relay
 from dprouter.gateway.routes import Api, Route
 from dprouter.gateway.stored import Holder
+from dprouter.telemetry.trace import Trace
 
 _PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
 _SAFE_QUERY = re.compile(r"[\w%=&.\[\]-]{1,1000}", re.ASCII)
@@ -32,8 +33,11 @@ class ModelApi:
         self._intake = intake
         self._created = int(time.time())
 
-    async def call(self, request: web.BaseRequest, id: str, route: Route) -> web.StreamResponse:
+    async def call(
+        self, request: web.BaseRequest, trace: Trace, route: Route
+    ) -> web.StreamResponse:
         caller = self._access.caller(request)
+        trace.key = caller.tenant.name
         body, prompt = await self._intake.read(request, route)
         try:
             name, holder = body.get("model", str), None
@@ -41,7 +45,7 @@ class ModelApi:
                 holder = self._holder_of(earlier, caller)
                 name = name or (holder and holder.pool)
             model = resolve(self._fleet, caller, name)
-            call = Call(id, route, body, prompt, caller, model, self._fleet.pools[model.pool])
+            call = Call(trace, route, body, prompt, caller, model, self._fleet.pools[model.pool])
             if holder and holder.pool == model.pool:
                 call.restrict(lambda spec: spec.id == holder.replica)
             return await self._forward(request, call)
@@ -49,7 +53,7 @@ class ModelApi:
             self._intake.release(body)
 
     async def stored_response(
-        self, request: web.BaseRequest, id: str, response: str, action: str
+        self, request: web.BaseRequest, trace: Trace, response: str, action: str
     ) -> web.StreamResponse:
         caller = self._access.caller(request)
         holder = self._holder_of(response, caller)
@@ -60,21 +64,22 @@ class ModelApi:
         route = Route(path, api=Api.RESPONSES, method=request.method, runs_model=False)
         body, model = Body(b"{}"), resolve(self._fleet, caller, holder.pool)
         call = Call(
-            id, route, body, read_prompt(body, ()), caller, model, self._fleet.pools[model.pool]
+            trace, route, body, read_prompt(body, ()), caller, model, self._fleet.pools[model.pool]
         )
         call.restrict(lambda spec: spec.id == holder.replica)
         return await self._forward(request, call)
 
-    async def models(self, request: web.BaseRequest, id: str) -> web.Response:
+    async def models(self, request: web.BaseRequest, trace: Trace) -> web.Response:
         models = models_of(self._fleet, self._access.caller(request))
         listed = [self._describe(name, model) for name, model in models.items()]
         return web.json_response({"object": "list", "data": listed, "has_more": False})
 
-    async def model(self, request: web.BaseRequest, id: str, name: str) -> web.Response:
+    async def model(self, request: web.BaseRequest, trace: Trace, name: str) -> web.Response:
         model = resolve(self._fleet, self._access.caller(request), name)
         return web.json_response(self._describe(name, model))
 
     async def _forward(self, request: web.BaseRequest, call: Call) -> web.StreamResponse:
+        call.trace.key, call.trace.model = call.caller.tenant.name, call.model
         if adapter := call.adapter:
             replicas = self._fleet.replicas
             call.restrict(

@@ -164,6 +164,8 @@ class Attempt:
         if not lease.generated:
             lease.first_token(now)
             self._call.pool.dispatch(now)
+            if (trace := self._call.trace).first_token_seconds is None:
+                trace.first_token_seconds = now - trace.began
             if self.on_response_id and self._events.response_id:
                 self.on_response_id(self._events.response_id)
         lease.progress(events.count(b"\n\n"), now)

@@ -15,6 +15,7 @@ from dprouter.gateway.routes import Route
 from dprouter.routing.demand import Demand
 from dprouter.routing.pool import Pool
 from dprouter.routing.prefix import blocks_of
+from dprouter.telemetry.trace import Trace
 
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 # The engine refuses absurd figures. These only keep them out of the ledger.
@@ -25,7 +26,7 @@ _MAX_ANSWER = 2**20
 class Call:
     def __init__(
         self,
-        id: str,
+        trace: Trace,
         route: Route,
         body: Body,
         prompt: Prompt,
@@ -33,7 +34,8 @@ class Call:
         model: Model,
         pool: Pool[Endpoint],
     ) -> None:
-        self.id = id
+        self.trace = trace
+        self.id = trace.id
         self.route = route
         self.body = body
         self.prompt = prompt
@@ -78,7 +80,7 @@ class Call:
             answers=self.choices if generates else 0,
             streams=self.stream,
             blocks=blocks_of(prompt.text, namespace) if generates else (),
-            tokens_per_byte=tokens / (len(prompt.text) + 1),
+            tokens_per_byte=tokens / (len(prompt.text) + prompt.omitted + 1),
             size=self.body.size,
             tenant=self.caller.tenant,
             accepts=self.accepts_endpoint if self.accepts else None,

@@ -26,6 +26,7 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code  # ours: `fields` may hold an engine's
         self.closes_connection = False
         self.headers = {} if retry_after is None else {"Retry-After": str(retry_after)}
         self.fields: dict[str, Any] = {

@@ -15,11 +15,11 @@ from dprouter.fleet.inquest import Suspect
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.probes import Probes
 from dprouter.gateway import resume
+from dprouter.gateway.accounts import settle
 from dprouter.gateway.attempt import Attempt
 from dprouter.gateway.call import Call
 from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError, Disconnected
-from dprouter.gateway.events import Usage
 from dprouter.gateway.pacer import Pacer
 from dprouter.gateway.restraint import Quarantine, RetryBudget
 from dprouter.gateway.routes import Api
@@ -29,7 +29,7 @@ from dprouter.gateway.stored import Holder, StoredResponses
 from dprouter.gateway.upstream import Upstreams
 from dprouter.gateway.waiting import WaitingRoom
 from dprouter.routing.ledger import Backend, Lease
-from dprouter.telemetry.metrics import Metrics
+from dprouter.telemetry.meters import Meters
 
 _CLIENT_LEFT = 499
 _MAX_FRUITLESS_ATTEMPTS = 6  # in a row, among those that reached an engine
@@ -42,7 +42,7 @@ class Services:
     """What all exchanges share."""
 
     fleet: Fleet
-    metrics: Metrics
+    meters: Meters
     waiting: WaitingRoom
     upstreams: Upstreams = field(default_factory=Upstreams)
     pacer: Pacer = field(default_factory=Pacer)
@@ -63,20 +63,21 @@ class Exchange:
         self._sent = Sent(services.text_budget)
         self._failed_on: list[Backend[Endpoint]] = []
         self._fruitless = self._error_replies = 0
-        self._was_at_a_crash = self._reached_an_engine = False
-        self._generated = 0
-        self._usage: Usage | None = None
+        self._was_at_a_crash = False
+        self._carried = 0  # tokens of the answer that the last attempt was given as prompt
 
     async def run(self) -> web.Response | None:
         """Return the reply, or None once it has been streamed."""
-        call, services, arrived = self._call, self._services, self._clock()
+        call, services, trace = self._call, self._services, self._call.trace
         booked = self._demand.tokens if call.route.runs_model else 0
         call.caller.allowance.admit(booked)
         services.retries.note_call()
         try:
             while True:
-                services.quarantine.check(call.body.data)
-                lease = await services.waiting.acquire(call, self._demand, arrived)
+                services.quarantine.check(call.body.identity)
+                asked = self._clock()
+                lease = await services.waiting.acquire(call, self._demand, trace.began)
+                trace.queue_seconds += lease.began - asked
                 attempt = Attempt(call, lease, self._client, self._sent, services.pacer)
                 try:
                     return await self._make(attempt, lease)
@@ -87,49 +88,37 @@ class Exchange:
                     await self._prepare_to_retry(attempt, lease, error)
         finally:
             self._sent.forget()
-            call.caller.allowance.settle(booked, self._tokens_used())
-
-    def _tokens_used(self) -> int:
-        if self._usage:
-            return self._usage.prompt + self._usage.answer
-        was_read = self._reached_an_engine and self._call.route.runs_model
-        return self._prompt_tokens * was_read + self._generated
+            call.caller.allowance.settle(booked, trace.prompt_tokens + trace.generated_tokens)
 
     async def _make(self, attempt: Attempt, lease: Lease[Endpoint]) -> web.Response | None:
-        call, backend = self._call, lease.backend
-        status, answer_tokens = _CLIENT_LEFT, None
+        call, backend, trace = self._call, lease.backend, self._call.trace
+        status, is_resumed = _CLIENT_LEFT, not self._sent.is_empty
+        trace.resumes += is_resumed
+        trace.retries += bool(trace.replica) and not is_resumed
+        trace.replica = backend.id
         if call.route.api is Api.RESPONSES:
             holder = Holder(call.model, backend.id, call.caller.tenant.name)
             attempt.on_response_id = lambda id: self._services.stored.remember(id, holder)
         try:
-            if self._sent.is_empty:
-                response = await attempt.run(self._services.upstreams)
-                if attempt.usage and call.teaches:
-                    call.pool.estimator.learn(call.prompt.measure, attempt.usage.prompt)
-            else:
+            if is_resumed:
                 response = await self._resume(attempt, backend.target)
+            else:
+                response = await attempt.run(self._services.upstreams)
             if call.wants_usage and response is None and attempt.lost_its_usage:
                 await self._send_own_usage()
             status = 200
-            answer_tokens = (attempt.usage and attempt.usage.answer) or lease.generated
-            self._usage = attempt.usage
-            if not call.route.runs_model:
-                answer_tokens = None  # it says nothing of the replica's speed
             return response
         except ApiError as error:
             status = error.status
             raise
         finally:
-            now = self._clock()
-            self._generated += lease.generated
-            self._reached_an_engine |= status in (200, _CLIENT_LEFT) or lease.generated > 0
-            call.pool.release(lease, now, answer_tokens)
-            self._services.metrics.count(call.model, backend.id, status, now - lease.began)
+            settle(call, lease, attempt.usage, status, self._carried, self._services.meters)
 
     async def _resume(self, attempt: Attempt, endpoint: Endpoint) -> web.Response | None:
         call, said = self._call, self._sent.text()
         kept = resume.kept_text(call, said)
         tokens = await self._count_tokens(kept, endpoint)
+        self._carried = tokens
         splice = Splice(self._sent.first, said, kept, tokens, call.stops)
         changes = resume.continuation(call, endpoint, kept, tokens)
         if changes is not None:
@@ -174,8 +163,8 @@ class Exchange:
         if inquest.failure is None:
             self._charge_retry(error)
         elif inquest.culprit == self._call.id:
-            self._services.quarantine.add(self._call.body.data, inquest.failure.cause)
-            self._services.quarantine.check(self._call.body.data)
+            self._services.quarantine.add(self._call.body.identity, inquest.failure.cause)
+            self._services.quarantine.check(self._call.body.identity)
         elif is_suspect and inquest.may_be_a_requests_doing:
             self._was_at_a_crash = True
             self._demand.probation = self._call.id in inquest.prime_suspects

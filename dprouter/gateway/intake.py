@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from aiohttp import web
+import asyncio
+import codecs
+
+from aiohttp import HttpVersion11, StreamReader, web
+from aiohttp.http import HttpProcessingError
 
 from dprouter.fleet.fleet import Fleet
-from dprouter.gateway.body import Body
+from dprouter.gateway.body import Body, LargeBody
+from dprouter.gateway.errors import ApiError
+from dprouter.gateway.form import Form, boundary_of
+from dprouter.gateway.inflate import Inflater
+from dprouter.gateway.outline import LARGE, Outliner, outline
 from dprouter.gateway.prompt import Prompt, read_prompt
 from dprouter.gateway.routes import Route
 
@@ -13,17 +21,104 @@ from dprouter.gateway.routes import Route
 class Intake:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
+        self._outliner = Outliner()
+        self._held = 0  # bytes, in bodies that are arriving or not yet released
 
     async def read(self, request: web.BaseRequest, route: Route) -> tuple[Body, Prompt]:
         """The caller must `release` the body."""
-        if request.headers.get("Expect", "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0
-        body = Body(await request.content.read())
-        return body, read_prompt(body, route.prompt_fields)
+        content = request.content
+        is_plain = not route.is_form and "Content-Encoding" not in request.headers
+        if is_plain and content.is_eof() and content.total_bytes <= LARGE:
+            self._check_room(content.total_bytes, content.total_bytes)
+            body = Body(content.read_nowait())
+            prompt = read_prompt(body, route.prompt_fields)
+        else:
+            body, prompt = await self._read_gradually(request, route)
+        self._held += body.size
+        return body, prompt
 
     def release(self, body: Body) -> None:
-        pass
+        self._held -= body.size
 
     async def aclose(self) -> None:
-        pass
+        await self._outliner.aclose()
+
+    async def _read_gradually(self, request: web.BaseRequest, route: Route) -> tuple[Body, Prompt]:
+        buffer = bytearray()
+        try:
+            content_type = request.headers.get("Content-Type", "")
+            boundary = boundary_of(content_type) if route.is_form else None
+            await self._receive(request, buffer)
+            return await self._parse(memoryview(buffer), route, boundary)
+        except ApiError as error:
+            error.closes_connection = not request.content.is_eof()
+            raise
+        finally:
+            self._held -= len(buffer)
+
+    async def _receive(self, request: web.BaseRequest, buffer: bytearray) -> None:
+        encoding = request.headers.get("Content-Encoding", "").lower()
+        inflater = None if encoding in ("", "identity") else Inflater(encoding)
+        declared = request.content_length or 0
+        self._check_room(declared, declared)
+        expects = request.headers.get("Expect", "").lower() == "100-continue"
+        if expects and request.version >= HttpVersion11:
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0  # the real reply has yet to begin
+
+        while data := await self._next_data(request.content):
+            if inflater is None:
+                self._keep(data, buffer)
+                continue
+            self._check_room(request.content.total_bytes, 0)  # it might inflate to nothing
+            for piece in inflater.feed(data):
+                self._keep(piece, buffer)
+                await asyncio.sleep(0)
+        if inflater:
+            inflater.finish()
+
+    async def _next_data(self, content: StreamReader) -> bytes:
+        patience = self._fleet.config.limits.read_timeout
+        try:
+            if (data := content.read_nowait()) or content.is_eof():
+                return data
+            async with asyncio.timeout(patience):
+                return await content.readany()
+        except TimeoutError:
+            message = f"No more of the body came for {patience:g} s (`limits.read_timeout`)."
+            raise ApiError(408, message, "request_timeout") from None
+        except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+            raise ApiError(400, "The body is cut short or badly chunked.", "invalid_http") from None
+
+    def _keep(self, data: bytes, buffer: bytearray) -> None:
+        self._check_room(len(buffer) + len(data), len(data))
+        buffer += data
+        self._held += len(data)
+
+    def _check_room(self, size: int, more: int) -> None:
+        """Refuse a body of `size` bytes, of which `more` are not held yet."""
+        limits = self._fleet.config.limits
+        if size > limits.max_body_bytes or size > limits.max_buffered_bytes:
+            most = min(limits.max_body_bytes, limits.max_buffered_bytes)
+            key = "max_body_bytes" if most == limits.max_body_bytes else "max_buffered_bytes"
+            message = f"The body is larger than {most} bytes (`limits.{key}`)."
+            raise ApiError(413, message, "request_too_large")
+        if more and self._held + more > limits.max_buffered_bytes:
+            message = "Open requests fill the gateway's buffers (`limits.max_buffered_bytes`)."
+            raise ApiError(429, message, "buffers_full", retry_after=1)
+
+    async def _parse(
+        self, data: memoryview, route: Route, boundary: str | None
+    ) -> tuple[Body, Prompt]:
+        if data[:3] == codecs.BOM_UTF8:
+            data = data[3:]
+        if len(data) > LARGE:
+            found = await self._outliner.outline(data, route.prompt_fields, boundary)
+        elif boundary:
+            found = outline(bytes(data), route.prompt_fields, boundary)
+        else:
+            body = Body(bytes(data))
+            return body, read_prompt(body, route.prompt_fields)
+        if boundary:
+            return Form(data, found.spans, found.digest, boundary), found.prompt
+        return LargeBody(data, found.spans, found.digest), found.prompt

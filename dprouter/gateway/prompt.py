@@ -49,6 +49,7 @@ class Prompt(NamedTuple):
     text: bytes  # the fields as they came, with a digest in place of each inline medium
     measure: Measure
     sequences: int  # separate prompts: more than one in a batch
+    omitted: int = 0  # bytes, from the end of a very long `text`
 
 
 def read_prompt(body: Body, fields: Sequence[str]) -> Prompt:

@@ -14,12 +14,12 @@ from dprouter.gateway.events import DONE
 from dprouter.gateway.exchange import Exchange, Services
 from dprouter.gateway.routes import Api
 from dprouter.gateway.waiting import WaitingRoom
-from dprouter.telemetry.metrics import Metrics
+from dprouter.telemetry.meters import Meters
 
 
 class Relay:
-    def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
-        self._services = Services(fleet, metrics, WaitingRoom(fleet))
+    def __init__(self, fleet: Fleet, meters: Meters) -> None:
+        self._services = Services(fleet, meters, WaitingRoom(fleet))
         self.stored = self._services.stored
         self._open_calls: set[asyncio.Timeout] = set()
         self._streams: set[ClientStream] = set()
@@ -36,7 +36,9 @@ class Relay:
         except ApiError as error:
             if client.response is None:
                 raise
+            call.trace.status, call.trace.refusal = error.status, error.code
             return await client.finish(error.event(call.route.api))
+        call.trace.status = 200
         if response is None:
             return await client.finish(DONE if call.route.api is Api.OPENAI else b"")
         return response

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import errno
 import socket
@@ -13,6 +14,7 @@ from aiohttp import web
 from dprouter.config import Config
 from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet.fleet import Fleet
+from dprouter.gateway.connections import Server
 from dprouter.gateway.front import Front
 
 _BACKLOG = 65535  # the kernel lowers it to net.core.somaxconn
@@ -61,12 +63,13 @@ def load_certificate(
 async def serving(
     listener: socket.socket, tls: ssl.SSLContext | None, front: Front, fleet: Fleet
 ) -> AsyncIterator[None]:
-    # A handler that is cancelled when its client leaves is what stops the engine's work.
-    server = web.Server(front.handle, handler_cancellation=True, access_log=None)
+    server = Server(front.handle)
     runner = web.ServerRunner(server, shutdown_timeout=1)
     await runner.setup()
+    sweep = asyncio.create_task(server.cut_off_slow_heads(lambda: fleet.config.limits.read_timeout))
     try:
         await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=tls).start()
         yield
     finally:
+        sweep.cancel()
         await runner.cleanup()

@@ -1,14 +1,17 @@
-"""What the driver reports while the GPUs work."""
+"""What the driver reports while the GPUs work: faults, and each card's vital signs."""
 
 import asyncio
 import contextlib
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 _MONITOR = Path(__file__).with_name("monitor.py")
+_STALE_AFTER = 15.0
+_RESTART_AFTER = 60.0
 
 
 class Xid(msgspec.Struct, frozen=True):
@@ -16,19 +19,51 @@ class Xid(msgspec.Struct, frozen=True):
     xid: int
 
 
-async def watch_gpus(on_xid: Callable[[Xid], None]) -> None:
-    """Pass on Xid events until cancelled. Return if this driver offers none."""
-    monitor = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", str(_MONITOR)),
-        stdin=asyncio.subprocess.PIPE,  # the monitor exits when this closes
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.DEVNULL,
-    )
-    assert monitor.stdout is not None
-    try:
-        async for line in monitor.stdout:
-            with contextlib.suppress(msgspec.DecodeError):
-                on_xid(msgspec.json.decode(line, type=Xid))
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            monitor.kill()
+class Reading(msgspec.Struct, frozen=True):
+    """None where the card won't say."""
+
+    index: int
+    uuid: str
+    name: str | None
+    memory_used: int | None
+    memory_total: int | None
+    utilization: float | None
+    temperature: int | None
+    power: float | None
+
+
+class GpuMonitor:
+    def __init__(self) -> None:
+        self._readings: list[Reading] = []
+        self._read_at = 0.0
+
+    @property
+    def readings(self) -> list[Reading]:
+        """Nothing, rather than old figures, while the driver is silent."""
+        return self._readings if time.monotonic() - self._read_at < _STALE_AFTER else []
+
+    async def run(self, on_xid: Callable[[Xid], None]) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                await self._listen(on_xid)
+            await asyncio.sleep(_RESTART_AFTER)
+
+    async def _listen(self, on_xid: Callable[[Xid], None]) -> None:
+        monitor = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", str(_MONITOR)),
+            stdin=asyncio.subprocess.PIPE,  # the monitor exits when this closes
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.DEVNULL,
+        )
+        assert monitor.stdout is not None
+        decode = msgspec.json.Decoder(Xid | list[Reading]).decode
+        try:
+            async for line in monitor.stdout:
+                with contextlib.suppress(msgspec.DecodeError):
+                    if isinstance(report := decode(line), Xid):
+                        on_xid(report)
+                    else:
+                        self._readings, self._read_at = report, time.monotonic()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                monitor.kill()

@@ -6,48 +6,49 @@ import contextlib
 import logging
 import os
 import queue
-import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+from dprouter.text import printable
 
 _BACKLOG = 10_000
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Remove what a terminal would act on. Engines' output is quoted in our messages."""
-    return _ESCAPES.sub("", text)
 
 
 class LineWriter:
-    """Writes lines to a descriptor in the background, and drops them rather than wait."""
+    """Writes lines in the background, and drops them rather than wait."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._lines: queue.Queue[bytes] = queue.Queue(_BACKLOG)
+    def __init__(self, open_descriptor: Callable[[], int]) -> None:
+        self._open = open_descriptor  # even that can block, on a named pipe
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._write_all, daemon=True)
         self._thread.start()
 
     def write(self, line: bytes) -> None:
-        with contextlib.suppress(queue.Full):
-            self._lines.put_nowait(line)
+        if self._lines.qsize() < _BACKLOG:
+            self._lines.put(line)
 
-    def close(self) -> None:
-        self.write(b"")
-        self._thread.join(timeout=1)
+    def close(self, patience: float = 1) -> None:
+        self._lines.put(b"")
+        self._thread.join(patience)
 
     def _write_all(self) -> None:
+        try:
+            descriptor = self._open()
+        except OSError as error:
+            logging.getLogger("dprouter").warning("A log can't be opened: %s", error)
+            return
         while line := self._lines.get():
             with contextlib.suppress(OSError):
                 while line:
-                    line = line[os.write(self._descriptor, line) :]
+                    line = line[os.write(descriptor, line) :]
+        os.close(descriptor)
 
 
 class _ConsoleHandler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-        self.writer = LineWriter(2)
+        self.writer = LineWriter(lambda: os.dup(2))
 
     def emit(self, record: logging.LogRecord) -> None:
         line = printable(self.format(record))

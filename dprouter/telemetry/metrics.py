@@ -1,77 +1,176 @@
-"""Prometheus metrics. Every label's values come from the config, never from a client."""
+"""`/metrics`. Read from the fleet at each scrape, so no gauge can drift from the truth.
+
+Every label's values come from the config or from this program, never from a client.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.metrics import disable_created_metrics
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
-from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.states import State
+from dprouter.telemetry.meters import Histogram, Meters
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_REPLICA = ["model", "replica"]
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+Labels = dict[str, str]
 
 
-class Metrics:
-    def __init__(self, fleet: Fleet) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
+class Metrics(Collector):
+    def __init__(self, meters: Meters) -> None:
+        self._meters = meters
+        self._fleet = meters.fleet
         self._registry = CollectorRegistry()
-        self._registry.register(_FleetCollector(fleet))
-        self._requests = Counter(
-            "dprouter_requests_total",
-            "Requests that a replica was given, by the status they ended with (499: client left).",
-            [*_REPLICA, "code"],
-            registry=self._registry,
-        )
-        self._duration = Histogram(
-            "dprouter_request_duration_seconds",
-            "Time from dispatch to the end of a whole answer.",
-            _REPLICA,
-            buckets=_SECONDS,
-            registry=self._registry,
-        )
-
-    def count(self, model: str, replica: str, status: int, seconds: float) -> None:
-        self._requests.labels(model, replica, status).inc()
-        if status == 200:
-            self._duration.labels(model, replica).observe(seconds)
+        self._registry.register(self)
+        ProcessCollector(namespace="dprouter", registry=self._registry)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-
-class _FleetCollector(Collector):
-    """Reads the fleet at each scrape, so that no gauge can drift from the truth."""
-
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-
     def collect(self) -> Iterator[Metric]:
-        state = GaugeMetricFamily(
-            "dprouter_replica_state", "1 for the replica's state.", labels=[*_REPLICA, "state"]
+        return itertools.chain(self._replicas(), self._models(), self._gateway(), self._gpus())
+
+    def _replicas(self) -> Iterator[Metric]:
+        rows = [
+            ({"model": replica.spec.entry.name, "replica": id}, replica, self._meters.replicas[id])
+            for id, replica in self._fleet.replicas.items()
+        ]
+        yield _gauge(
+            "replica_state",
+            "1 for the state that the replica is in.",
+            ((at | {"state": s}, r.state is s) for at, r, _ in rows for s in State),
         )
-        tokens = GaugeMetricFamily(
-            "dprouter_outstanding_tokens", "Tokens booked on the replica.", labels=_REPLICA
+        yield _gauge(
+            "replica_gpu",
+            "1 for each GPU that the replica has.",
+            ((at | {"gpu": str(gpu.index)}, 1) for at, r, _ in rows for gpu in r.gpus),
         )
-        requests = GaugeMetricFamily(
-            "dprouter_requests_in_flight", "Requests open on the replica.", labels=_REPLICA
+        yield _gauge(
+            "outstanding_tokens",
+            "Prompt tokens not yet read, and answer tokens still expected.",
+            ((at, r.outstanding_tokens) for at, r, _ in rows),
         )
-        restarts = CounterMetricFamily(
-            "dprouter_replica_restarts_total", "Restarts, by cause.", labels=[*_REPLICA, "cause"]
+        yield _gauge(
+            "requests_in_flight",
+            "Requests open on the replica.",
+            ((at, len(r.backend.leases) if r.backend else 0) for at, r, _ in rows),
         )
-        for id, replica in self._fleet.replicas.items():
-            labels, backend = [replica.spec.entry.name, id], replica.backend
-            for possible in State:
-                state.add_metric([*labels, possible], replica.state is possible)
-            tokens.add_metric(labels, replica.outstanding_tokens)
-            requests.add_metric(labels, len(backend.leases) if backend else 0)
-            # The usual cause starts at zero, so that its first increase can be seen.
-            for cause, count in {"engine-crash": 0, **replica.restarts}.items():
-                restarts.add_metric([*labels, cause], count)
-        yield from (state, tokens, requests, restarts)
+        # Usual causes start at zero, or Prometheus couldn't see their first increase.
+        usual = dict.fromkeys(("engine-crash", "gpu-out-of-memory", "hang", "killed"), 0)
+        yield _counter(
+            "replica_restarts",
+            "Restarts, by cause.",
+            ((at | {"cause": c}, n) for at, r, _ in rows for c, n in (usual | r.restarts).items()),
+        )
+        yield _counter(
+            "requests",
+            "Attempts on the replica, by the status they ended with (499: the client left).",
+            ((at | {"code": str(c)}, n) for at, _, m in rows for c, n in m.attempts.items()),
+        )
+        for name, meaning in {
+            "prompt_tokens": "Prompt tokens, cached or not.",
+            "cached_tokens": "Prompt tokens that the engine found in its cache.",
+            "generated_tokens": "Answer tokens.",
+        }.items():
+            yield _counter(name, meaning, ((at, getattr(m, name)) for at, _, m in rows))
+        yield _histogram(
+            "time_to_first_token_seconds",
+            "From a stream's arrival to its first content.",
+            ((at, m.first_token) for at, _, m in rows),
+        )
+        yield _histogram(
+            "time_per_token_seconds",
+            "A stream's mean time for each token after the first.",
+            ((at, m.per_token) for at, _, m in rows),
+        )
+        yield _histogram(
+            "request_duration_seconds",
+            "From a request's arrival to the end of its whole answer.",
+            ((at, m.duration) for at, _, m in rows),
+        )
+
+    def _models(self) -> Iterator[Metric]:
+        rows = [({"model": n}, p, self._meters.models[n]) for n, p in self._fleet.pools.items()]
+        yield _gauge(
+            "queued_requests", "Requests waiting here.", ((at, p.queue.count) for at, p, _ in rows)
+        )
+        yield _histogram(
+            "queue_wait_seconds",
+            "Time spent waiting here.",
+            ((at, m.queue_wait) for at, _, m in rows),
+        )
+        yield _counter(
+            "responses",
+            "Requests, by the outcome that the client saw.",
+            ((at | {"code": str(c)}, n) for at, _, m in rows for c, n in m.responses.items()),
+        )
+        yield _counter(
+            "retries", "New attempts before any content.", ((at, m.retries) for at, _, m in rows)
+        )
+        yield _counter(
+            "resumed_streams", "Streams that moved midway.", ((at, m.resumes) for at, _, m in rows)
+        )
+
+    def _gateway(self) -> Iterator[Metric]:
+        meters = self._meters
+        yield _counter(
+            "refusals",
+            "Errors that the gateway gave itself.",
+            (({"reason": reason}, count) for reason, count in meters.refusals.items()),
+        )
+        yield _counter(
+            "key_tokens",
+            "Tokens by the API key's name.",
+            (({"key": key, "kind": kind}, n) for (key, kind), n in meters.key_tokens.items()),
+        )
+        yield _histogram(
+            "event_loop_lag_seconds",
+            "How late a timer ran in the gateway.",
+            [({}, meters.loop_lag)],
+        )
+
+    def _gpus(self) -> Iterator[Metric]:
+        readings = self._fleet.site.monitor.readings
+        for field, name, meaning in (
+            ("memory_used", "memory_used_bytes", "Memory in use, by anyone."),
+            ("memory_total", "memory_size_bytes", "All its memory."),
+            ("utilization", "utilization_ratio", "The share of time that a kernel was running."),
+            ("temperature", "temperature_celsius", "The chip's temperature."),
+            ("power", "power_watts", "The board's power draw."),
+        ):
+            values = (({"gpu": str(r.index), "uuid": r.uuid}, getattr(r, field)) for r in readings)
+            yield _gauge(f"gpu_{name}", meaning, (pair for pair in values if pair[1] is not None))
+
+
+def _gauge(name: str, meaning: str, samples: Iterable[tuple[Labels, float]]) -> Metric:
+    family = GaugeMetricFamily(f"dprouter_{name}", meaning)
+    for labels, value in samples:
+        family.add_sample(family.name, labels, value)
+    return family
+
+
+def _counter(name: str, meaning: str, samples: Iterable[tuple[Labels, float]]) -> Metric:
+    family = CounterMetricFamily(f"dprouter_{name}", meaning)
+    for labels, value in samples:
+        family.add_sample(f"{family.name}_total", labels, value)
+    return family
+
+
+def _histogram(name: str, meaning: str, samples: Iterable[tuple[Labels, Histogram]]) -> Metric:
+    family = HistogramMetricFamily(f"dprouter_{name}", meaning)
+    for labels, histogram in samples:
+        bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+        for bound, count in zip(bounds, itertools.accumulate(histogram.counts), strict=True):
+            family.add_sample(f"{family.name}_bucket", labels | {"le": bound}, count)
+        family.add_sample(f"{family.name}_count", labels, sum(histogram.counts))
+        family.add_sample(f"{family.name}_sum", labels, histogram.sum)
+    return family

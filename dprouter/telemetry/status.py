@@ -4,32 +4,37 @@ from __future__ import annotations
 
 from typing import Any
 
-from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.replica import Replica
+from dprouter.telemetry.meters import Meters, ReplicaMeters
 
 
-def fleet_status(fleet: Fleet) -> dict[str, Any]:
-    return {
-        "models": [
-            {
-                "name": name,
-                "queued": pool.queue.count,
-                "replicas": list(map(_describe, fleet.replicas_of(name))),
-            }
-            for name, pool in fleet.pools.items()
-        ]
-    }
+def fleet_status(meters: Meters) -> dict[str, Any]:
+    fleet = meters.fleet
+    models = [
+        {
+            "name": name,
+            "queued": pool.queue.count,
+            "replicas": [_describe(r, meters.replicas[r.spec.id]) for r in fleet.replicas_of(name)],
+        }
+        for name, pool in fleet.pools.items()
+    ]
+    return {"models": models, "gpus": fleet.site.monitor.readings}
 
 
-def _describe(replica: Replica) -> dict[str, Any]:
+def _describe(replica: Replica, meters: ReplicaMeters) -> dict[str, Any]:
     backend = replica.backend
     return {
         "id": replica.spec.id,
         "state": replica.state,
+        "engine": replica.spec.profile.name,
+        "url": replica.spec.url,
         "pid": replica.engine and replica.engine.pid,
         "gpus": [gpu.index for gpu in replica.gpus],
         "outstanding_tokens": replica.outstanding_tokens,
         "requests": len(backend.leases) if backend else 0,
+        "context_tokens": backend.context - backend.shared_context if backend else 0,
+        "kv_tokens": backend and backend.capacity.kv_tokens,
+        "tokens_per_second": list(meters.throughput),
         "restarts": replica.restarts.total(),
         "last_failure": replica.last_failure,
     }

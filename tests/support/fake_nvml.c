@@ -96,6 +96,13 @@ int nvmlDeviceGetComputeRunningProcesses_v3(handle h, unsigned *count, process *
     return OK;
 }
 
+int nvmlDeviceGetUtilizationRates(handle h, unsigned *out) { return number("busy", h - 1, 0, out); }
+int nvmlDeviceGetPowerUsage(handle h, unsigned *out) { return number("milliwatts", h - 1, 0, out); }
+
+int nvmlDeviceGetTemperature(handle h, unsigned sensor, unsigned *out) {
+    return number("celsius", h - 1, 0, out);
+}
+
 int nvmlDeviceGetCpuAffinity(handle h, unsigned words, u64 *out) {
     int code = ask("cpus", h - 1, 0);
     for (u64 left = code == OK ? next() : 0; left; left--) {
@@ -150,5 +157,6 @@ int nvmlEventSetWait_v2(handle set, event *out, unsigned ms) {
         fclose(file);
         if (found && registered[out->device++]) return OK;
     }
+    nvmlInitWithFlags(0); /* so that a watcher sees the table change */
     return TIMEOUT;
 }

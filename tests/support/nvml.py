@@ -49,6 +49,9 @@ class Card:
     used: int = 0  # besides what the holders hold
     holders: dict = field(default_factory=dict)  # pid: bytes, or None when NVML won't say
     cpus: Sequence[int] = range(1024)
+    busy: int = 0  # percent
+    celsius: int = 35
+    watts: int = 70
     lost: bool = False
     mig: Sequence[dict] | None = None  # turns MIG on; each instance is a dict like a card's
     refuse: dict = field(default_factory=dict)  # a call, as fake_nvml.c names it: its code
@@ -124,6 +127,9 @@ class FakeNvml:
             cpus=_counted(card.cpus),
             mig=int(card.mig is not None),
             mig_count=_MIG_PLACES,
+            busy=card.busy,
+            celsius=card.celsius,
+            milliwatts=card.watts * 1000,
             **_usage(card),
         )
         for place, settings in enumerate(card.mig or ()):

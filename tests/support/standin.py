@@ -110,6 +110,8 @@ class Engine:
             return await handler(request)
         except Failure as failure:
             return web.json_response(self.error(failure), status=failure.status)
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+            return web.json_response(self.error(Failure(400, repr(error)[:200])), status=400)
 
     def error(self, failure):
         if self.dialect == "transformers":

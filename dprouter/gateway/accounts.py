@@ -1,0 +1,44 @@
+"""The bookkeeping at the end of an attempt."""
+
+from __future__ import annotations
+
+import asyncio
+
+from dprouter.fleet.endpoint import Endpoint
+from dprouter.gateway.call import Call
+from dprouter.gateway.events import Usage
+from dprouter.routing.ledger import Lease
+from dprouter.telemetry.meters import Meters
+
+
+def settle(
+    call: Call,
+    lease: Lease[Endpoint],
+    usage: Usage | None,
+    status: int,
+    carried: int,
+    meters: Meters,
+) -> None:
+    """Release the lease and count its tokens: by the engine's word, or else by estimate.
+
+    `carried` is the part of the engine's prompt that the client got as answer.
+    """
+    ran = call.route.runs_model
+    prompt = cached = answer = 0
+    if ran and usage:
+        prompt, cached, answer = usage.prompt, usage.cached, usage.answer
+        if call.teaches and not carried:
+            call.pool.estimator.learn(call.prompt.measure, prompt)
+    elif ran and (lease.generated or status in (200, 499)):
+        prompt, answer = lease.demand.prompt_tokens + carried, lease.generated
+    now = asyncio.get_running_loop().time()
+    call.pool.release(lease, now, answer if ran and status == 200 else None)
+
+    replica, trace = meters.replicas[lease.backend.id], call.trace
+    replica.attempts[status] += 1
+    replica.prompt_tokens += prompt
+    replica.cached_tokens += cached
+    replica.generated_tokens += answer
+    if prompt or answer:
+        trace.prompt_tokens, trace.generated_tokens = max(prompt - carried, 0), carried + answer
+        trace.cached_tokens = min(cached, trace.prompt_tokens)

@@ -1,0 +1,103 @@
+"""The counts behind the metrics and the status. Plain numbers, as every request updates them."""
+
+from __future__ import annotations
+
+import asyncio
+import bisect
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+
+from dprouter.fleet.fleet import Fleet
+from dprouter.telemetry.access_log import AccessLog
+from dprouter.telemetry.trace import Trace
+
+_SECONDS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_SHORT_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
+_HISTORY = 60  # seconds
+
+
+class Histogram:
+    def __init__(self, bounds: tuple[float, ...] = _SECONDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def add(self, value: float) -> None:
+        self.counts[bisect.bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+
+@dataclass
+class ReplicaMeters:
+    attempts: Counter[int] = field(default_factory=lambda: Counter({200: 0}))  # by status
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    first_token: Histogram = field(default_factory=Histogram)
+    per_token: Histogram = field(default_factory=lambda: Histogram(_SHORT_SECONDS))
+    duration: Histogram = field(default_factory=Histogram)
+    throughput: deque[int] = field(default_factory=lambda: deque(maxlen=_HISTORY))  # per second
+    sampled_tokens: int = 0
+
+
+@dataclass
+class ModelMeters:
+    responses: Counter[int] = field(default_factory=lambda: Counter({200: 0, 502: 0, 503: 0}))
+    queue_wait: Histogram = field(default_factory=Histogram)
+    retries: int = 0
+    resumes: int = 0
+
+
+class Meters:
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self.replicas: defaultdict[str, ReplicaMeters] = defaultdict(ReplicaMeters)
+        self.models: defaultdict[str, ModelMeters] = defaultdict(ModelMeters)
+        self.refusals: Counter[str] = Counter(queue_full=0, no_replica_ready=0)
+        self.key_tokens: Counter[tuple[str, str]] = Counter()
+        self.loop_lag = Histogram(_SHORT_SECONDS)
+        self.access_log = AccessLog()
+
+    def finish(self, trace: Trace) -> None:
+        if trace.refusal:
+            self.refusals[trace.refusal] += 1
+        if trace.model:
+            model = self.models[trace.model]
+            model.responses[trace.status] += 1
+            model.retries += trace.retries
+            model.resumes += trace.resumes
+        if trace.model and trace.replica and trace.key:
+            model.queue_wait.add(trace.queue_seconds)
+            self.key_tokens[trace.key, "prompt"] += trace.prompt_tokens
+            self.key_tokens[trace.key, "generated"] += trace.generated_tokens
+            self._time(self.replicas[trace.replica], trace)
+        if path := self.fleet.config.access_log:
+            self.access_log.write(path, trace)
+
+    async def sample(self) -> None:
+        """Once a second: the loop's lag, each replica's throughput, and who has left."""
+        clock = asyncio.get_running_loop().time
+        while True:
+            due = clock() + 1
+            await asyncio.sleep(1)
+            self.loop_lag.add(max(clock() - due, 0))
+            for id in self.replicas.keys() - self.fleet.replicas.keys():
+                del self.replicas[id]
+            for id, replica in self.fleet.replicas.items():
+                meters, leases = (
+                    self.replicas[id],
+                    replica.backend.leases if replica.backend else (),
+                )
+                tokens = meters.generated_tokens + sum([lease.generated for lease in leases])
+                meters.throughput.append(max(tokens - meters.sampled_tokens, 0))
+                meters.sampled_tokens = max(tokens, meters.sampled_tokens)
+
+    @staticmethod
+    def _time(meters: ReplicaMeters, trace: Trace) -> None:
+        first = trace.first_token_seconds
+        if first is not None:
+            meters.first_token.add(first)
+        if trace.status == 200:
+            meters.duration.add(trace.seconds)
+            if first is not None and trace.generated_tokens > 1:
+                meters.per_token.add((trace.seconds - first) / (trace.generated_tokens - 1))

@@ -1,0 +1,80 @@
+"""The fleet's status, drawn for a terminal."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from dprouter.diagnosis.finding import Finding
+from dprouter.text import printable
+
+_STATE_STYLES = {"ready": "green", "failed": "bold red", "backoff": "red", "stopped": "dim"}
+_RECENT_SECONDS = 10
+_COLUMNS = ("Replica", "State", "GPUs", "Memory", "Busy", "Requests", "Tokens", "Tok/s", "Restarts")
+
+
+def show(status: dict[str, Any]) -> None:
+    console = Console()
+    console.width = console.width if console.is_terminal else 200  # a pipe needs no folding
+    console.print(_draw(status))
+
+
+def watch(read: Callable[[], dict[str, Any]], *, as_json: bool) -> None:
+    with Live(auto_refresh=False, redirect_stdout=False) as live:
+        while True:
+            if as_json:
+                print(json.dumps(read()), flush=True)
+            elif live.console.is_terminal:
+                live.update(_draw(read()), refresh=True)
+            else:
+                show(read())
+            time.sleep(1)
+
+
+def _draw(status: dict[str, Any]) -> RenderableType:
+    """Only `Text` is drawn, so nothing from an engine is read as markup."""
+    gpus = {gpu["index"]: gpu for gpu in status["gpus"]}
+    parts: list[RenderableType] = []
+    for model in status["models"]:
+        replicas = model["replicas"]
+        ready = sum(replica["state"] == "ready" for replica in replicas)
+        summary = f"  {ready} of {len(replicas)} ready, {model['queued']} queued"
+        table = Table(box=None, header_style="dim", pad_edge=False)
+        for number, heading in enumerate(_COLUMNS):
+            table.add_column(heading, justify="left" if number < 3 else "right", overflow="fold")
+        for replica in replicas:
+            table.add_row(*_cells(replica, [gpus[n] for n in replica["gpus"] if n in gpus]))
+        parts += [Text.assemble((model["name"], "bold"), summary), table]
+        for replica in replicas:
+            if failure := replica["last_failure"]:
+                story = printable(f"{replica['id']} last failed with {Finding(**failure)}")
+                parts.append(Text(story, style="dim" if replica["state"] == "ready" else "red"))
+        parts.append(Text())
+    return Group(*parts[:-1])
+
+
+def _cells(replica: dict[str, Any], gpus: list[dict[str, Any]]) -> list[Text]:
+    used, total = (
+        sum(gpu[field] or 0 for gpu in gpus) for field in ("memory_used", "memory_total")
+    )
+    busy = [gpu["utilization"] for gpu in gpus if gpu["utilization"] is not None]
+    recent = replica["tokens_per_second"][-_RECENT_SECONDS:] or [0]
+    plain = (
+        ",".join(map(str, replica["gpus"])) or "-",
+        f"{used / 2**30:.0f}/{total / 2**30:.0f} GiB" if total else "-",
+        f"{statistics.fmean(busy):.0%}" if busy else "-",
+        replica["requests"],
+        f"{replica['outstanding_tokens']:,}",
+        f"{statistics.fmean(recent):,.0f}",
+        replica["restarts"],
+    )
+    state = Text(replica["state"], style=_STATE_STYLES.get(replica["state"], "yellow"))
+    return [Text(replica["id"]), state, *(Text(str(cell)) for cell in plain)]
