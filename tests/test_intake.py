@@ -280,3 +280,10 @@ def test_no_body_causes_a_500(gateway, path, body, is_large):
     reply = gateway.post(path, FORM, content=body + b" " * LARGE * is_large)
     assert reply.status_code < 500, reply.text
     assert "Traceback" not in gateway.output
+
+
+def test_options_at_the_edge_of_the_depth_bound_cause_no_500(gateway):
+    for depth in range(960, 1000):
+        options = b'{"a":' * depth + b"1" + b"}" * depth
+        reply = gateway.post(CHAT, content=as_json(sound | {b"stream_options": options}))
+        assert reply.status_code < 500, (depth, reply.text)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
+
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.gateway.access import Caller
@@ -21,6 +23,7 @@ _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 # The engine refuses absurd figures. These only keep them out of the ledger.
 _MAX_N = 1024
 _MAX_ANSWER = 2**20
+_RAW_FIELDS = dict[str, msgspec.Raw]
 
 
 class Call:
@@ -95,7 +98,9 @@ class Call:
         if self.body.get("model", str) != model:
             changes["model"] = model
         if self.stream and endpoint.wire.stream_usage and not self.wants_usage:
-            changes["stream_options"] = {**self.stream_options, "include_usage": True}
+            # Raw, because what could be decoded may yet be nested too deeply to encode here.
+            options = self.stream_options and self.body.get("stream_options", _RAW_FIELDS)
+            changes["stream_options"] = {**(options or {}), "include_usage": True}
         pieces = self.body.with_fields(changes) if self.route.method == "POST" else []
         head = (
             f"{self.route.method} {endpoint.base_path}{self.route.path} HTTP/1.1\r\n"

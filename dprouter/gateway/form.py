@@ -46,7 +46,8 @@ class Form(Body):
             head = f'--{self._boundary}\r\nContent-Disposition: form-data; name="{name}"'
             pieces.append(f"{head}\r\n\r\n{changes[name]}\r\n".encode())
         kept_from = 0
-        for name in sorted(changes.keys() & self._spans.keys(), key=self._spans.__getitem__):
+        replaced = changes.keys() & self._spans.keys()
+        for name in sorted(replaced, key=lambda n: self._spans[n].start):
             span = self._spans[name]
             pieces += self.data[kept_from : span.start], str(changes[name]).encode()
             kept_from = span.stop

@@ -110,7 +110,7 @@ class Intake:
     async def _parse(
         self, data: memoryview, route: Route, boundary: str | None
     ) -> tuple[Body, Prompt]:
-        if data[:3] == codecs.BOM_UTF8:
+        if bytes(data[:3]) == codecs.BOM_UTF8:
             data = data[3:]
         if len(data) > LARGE:
             found = await self._outliner.outline(data, route.prompt_fields, boundary)

@@ -123,8 +123,11 @@ class Outliner:
 def serve() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     questions, replies = sys.stdin.buffer, sys.stdout.buffer
-    while questions.peek(1):
-        size, prompt_fields, boundary = pickle.load(questions)
+    while True:
+        try:
+            size, prompt_fields, boundary = pickle.load(questions)
+        except EOFError:
+            return
         try:
             pickle.dump(outline(questions.read(size), prompt_fields, boundary), replies)
         except ApiError as error:
