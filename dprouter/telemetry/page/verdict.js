@@ -1,0 +1,51 @@
+// What the fleet's states add up to.
+
+import { count } from "./format.js";
+
+export const STATES = {
+  ready: { tone: "good", meaning: "" },
+  waiting: { tone: "busy", meaning: "Waiting for its model's files, a free GPU or its turn." },
+  starting: { tone: "busy", meaning: "The engine is loading." },
+  suspect: { tone: "busy", meaning: "It missed a check, and gets no new requests." },
+  draining: { tone: "busy", meaning: "Finishing its requests before a stop." },
+  stopped: { tone: "off", meaning: "It was asked to stop." },
+  backoff: { tone: "bad", meaning: "It failed, and will be started again." },
+  failed: { tone: "bad", meaning: "It will not be started again by itself." },
+};
+
+export const isReady = (replica) => replica.state === "ready";
+
+/** Whether its last failure may be what keeps it from serving. */
+export const isDown = ({ state, last_failure }) =>
+  Boolean(last_failure) && ["backoff", "failed", "waiting", "starting"].includes(state);
+
+export function verdict({ models, rollout }) {
+  const replicas = models.flatMap((model) => model.replicas);
+  const absent = replicas.filter((replica) => !isReady(replica));
+  const unserved = models.filter((model) => !model.replicas.some(isReady));
+  const reasons = [
+    ...unserved.map((model) => `No replica can serve ${model.name}.`),
+    ...explain(absent),
+  ];
+  if (rollout.failure) reasons.push("The last rollout failed, so the old replicas stay.");
+  else if (rollout.finished < rollout.wanted) reasons.push("A rollout is under way.");
+
+  const total = count(replicas.length, "replica");
+  const tone = absent.some(isDown) ? "bad" : absent.length || rollout.failure ? "busy" : "good";
+  let headline = replicas.length === 1 ? "The replica is serving" : `All ${total} are serving`;
+  if (absent.length) headline = `${replicas.length - absent.length} of ${total} serving`;
+  return { tone, headline, reasons };
+}
+
+/** One line for each reason, however many replicas share it. */
+function explain(replicas) {
+  const names = new Map();
+  for (const replica of replicas) {
+    const { id, state, gpus, last_failure } = replica;
+    const why = isDown(replica) ? last_failure.message : STATES[state].meaning;
+    const reason = `${state}. ${why}`;
+    const name = gpus.length ? `${id} (GPU ${gpus.join(", ")})` : id;
+    names.set(reason, [...(names.get(reason) ?? []), name]);
+  }
+  return [...names].map(([reason, group]) => `${group.join(", ")}: ${reason}`);
+}
