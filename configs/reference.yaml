@@ -58,4 +58,12 @@ models:                     # entries with the same name form one pool
     command: null           # a whole launch line of your own: [my-server, --port, "{port}"]
     stop_command: null      # for what a signal can't reach: docker stop mine-{replica}
     urls: []                # engines that something else runs: [http://127.0.0.1:9001]
+    discover: null          # in place of urls, one of:
+    #   file: peers.yaml
+    #   kubernetes:
+    #     selector: app=qwen
+    #     namespace: null   # null: the gateway's own
+    #     port: 8000
+    #     scheme: http
+    ca_file: null           # certificates to trust for https URLs; null: the system's
     api_key: null           # what the engines are sent; null: a random one, or none for urls

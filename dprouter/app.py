@@ -21,7 +21,6 @@ from dprouter.fleet import strays
 from dprouter.fleet.cards import Cards, claimed_elsewhere, lost_cards
 from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.plan import make_plan
-from dprouter.fleet.probes import make_client
 from dprouter.fleet.racing import race
 from dprouter.fleet.reconciler import Reconciler
 from dprouter.fleet.site import Site
@@ -78,9 +77,8 @@ async def _serve(
         tls = load_certificate(config)
         listener = stack.enter_context(listen(config))
         url, token = url_of(listener, tls=bool(tls)), secrets.token_urlsafe()
-        client = await stack.enter_async_context(make_client())
         weights = await stack.enter_async_context(contextlib.aclosing(Weights()))
-        fleet = Fleet(config, Site(state_dir, client, weights, Cards(inventory)))
+        fleet = Fleet(config, Site(state_dir, weights, Cards(inventory)))
         reconciler, meters, access = Reconciler(fleet), Meters(fleet), Access(config, token)
         relay, reloader = (
             Relay(fleet, meters),
@@ -92,6 +90,7 @@ async def _serve(
             stack.callback((task := asyncio.create_task(work)).cancel)
             return task
 
+        stack.push_async_callback(reconciler.discovery.aclose)
         reconciler.want(config, plan)
         reconciling = in_background(reconciler.run())
         stack.callback(meters.access_log.close)

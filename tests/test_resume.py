@@ -93,6 +93,7 @@ def test_a_death_at_the_very_end_still_ends_properly(serve, when):
             *_, finish, usage, done = events_of(reply.iter_lines())
         assert (finish["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
         assert usage["usage"]["completion_tokens"] == 5 + (when == 5)
+        assert usage["usage"]["prompt_tokens"] == len(render(HELLO).split())
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import get_args
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from dprouter.config import values
+from dprouter.config.discover import Discover
 from dprouter.config.engines import Engine
 from dprouter.config.gpus import Cards, GpuGroups, Gpus
 from dprouter.config.keys import ApiKeys, Secret
@@ -15,7 +16,7 @@ from dprouter.config.mistakes import ConfigError, Location, Mistake, Origins, ne
 from dprouter.config.section import Section, Written
 from dprouter.config.text import keyword
 
-_SOURCES = ("model", "command", "urls")
+_SOURCES = ("model", "command", "urls", "discover")
 _REPLACED_BY_COMMAND = ("executable", "args", "max_model_len")
 
 
@@ -87,7 +88,13 @@ class ModelEntry(_Launch):
     policy: values.Policy = "least_tokens"
     max_concurrency: values.Count | None = None
     urls: values.Urls = ()
+    discover: Discover | None = None
+    ca_file: values.CaFile | None = None
     api_key: Secret | None = Field(default=None, repr=False)
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.urls or self.discover)
 
     @property
     def is_local(self) -> bool:
@@ -107,9 +114,13 @@ class ModelEntry(_Launch):
             yield Mistake((), 'needs "model", "command" or "urls"')
         elif meant.isdisjoint(("model", "name")):
             yield Mistake((), 'needs a "name" for clients to ask for')
+        remote = [key for key in ("urls", "discover") if key in given]
+        if len(remote) > 1:
+            yield Mistake(("discover",), 'and "urls" need an entry each, with the same name')
         for key in given:
-            if "urls" in given and key in _Launch.known_keys():
-                yield Mistake((key,), 'has no effect with "urls": something else runs the engine')
+            if remote and key in _Launch.known_keys():
+                message = f'has no effect with "{remote[0]}": something else runs the engine'
+                yield Mistake((key,), message)
             elif "command" in given and key in _REPLACED_BY_COMMAND:
                 yield Mistake((key,), 'has no effect with "command", the whole launch line')
 

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import ssl
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 from urllib.parse import urlsplit
@@ -68,6 +69,14 @@ def _url(value: object) -> str:
     return parts.geturl().rstrip("/").removesuffix("/v1")
 
 
+def _certificates(path: Path) -> Path:
+    try:
+        ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise ValueError(f"should be a file of PEM certificates: {error.strerror}") from None
+    return path
+
+
 def _route(value: object) -> str:
     if not re.fullmatch(r"(/[\w:-][\w.:-]*)+/?", path := text(value), re.ASCII):
         raise ValueError("should be an exact path, like /classify")
@@ -96,8 +105,10 @@ def default_hub() -> "Hub":
 
 
 _Hub = Literal["huggingface", "modelscope", "none"]
+_Scheme = Literal["http", "https"]
 _Policy = Literal["least_tokens", "raw_tokens", "least_requests", "round_robin"]
 
+Scheme = Annotated[_Scheme, _one_of(_Scheme)]
 Hub = Annotated[_Hub, _one_of(_Hub)]
 Policy = Annotated[_Policy, _one_of(_Policy)]
 Causes = Annotated[tuple[Annotated[Cause, _one_of(Cause)], ...], BeforeValidator(_listed)]
@@ -113,5 +124,6 @@ Host = Annotated[str, BeforeValidator(_host)]
 Model = Annotated[str, BeforeValidator(_model)]
 AbsolutePath = Annotated[Path, BeforeValidator(lambda value: absolute(text(value), value))]
 LogTarget = Annotated[str, BeforeValidator(lambda v: "-" if v == "-" else absolute(text(v), v))]
+CaFile = Annotated[AbsolutePath, AfterValidator(_certificates)]
 Url = Annotated[str, BeforeValidator(_url)]
 Urls = Annotated[tuple[Url, ...], BeforeValidator(_listed), AfterValidator(_distinct)]

@@ -148,6 +148,9 @@ causes:
       - Signal 9 (SIGKILL)
       - terminated with signal SIGKILL
       - "died with <Signals.SIGKILL"
+    warns:
+      # vLLM says this only of a core that ended without a word, and never gives its signal.
+      - engine core exited unexpectedly
 
   nvml-failure:
     message: NVML, the NVIDIA driver's management library, failed.

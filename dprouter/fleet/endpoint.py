@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
+import ssl
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
 
+from dprouter.fleet.box import OWN_ID, VIA, Box
 from dprouter.fleet.inquest import Inquest
 from dprouter.fleet.plan import ReplicaSpec
+from dprouter.fleet.profile import Profile
 
 
 class Address(NamedTuple):
     host: str
     port: int
-    tls: bool
+    tls: ssl.SSLContext | None
+
+
+@functools.cache
+def _trust(ca_file: Path | None) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file)
 
 
 class Endpoint:
     def __init__(self, spec: ReplicaSpec, url: str, model: str, key: str | None) -> None:
         parts = urlsplit(url)
-        tls = parts.scheme == "https"
+        tls = _trust(spec.entry.ca_file) if parts.scheme == "https" else None
         self.url = url
         self.address = Address(parts.hostname or "", parts.port or (443 if tls else 80), tls)
-        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
-        named = {"Host": parts.netloc, **self.headers}
+        credentials = {"Authorization": f"Bearer {key}"} if key else {}
+        self.headers = credentials | {VIA: OWN_ID}  # for probes
+        named = {"Host": parts.netloc, **credentials}
         self.header_lines = "".join(f"{name}: {value}\r\n" for name, value in named.items())
         self.base_path = parts.path
         self.spec = spec
@@ -35,6 +46,13 @@ class Endpoint:
         self.model = model  # what the engine calls it
         self.exposition = ""  # its own metrics, as last scraped
         self.inquest = Inquest()
+        self.box: Box | None = None
+
+    def become_box(self, box: Box) -> None:
+        """It has turned out to be a dprouter, which says for itself what its engines can do."""
+        self.box, self.wire = box, box.wire
+        profile = msgspec.structs.replace(Profile.generic(), name="dprouter", wire=self.wire)
+        self.spec = dataclasses.replace(self.spec, profile=profile)
 
     def rename(self, reply: bytes) -> bytes:
         """Put the clients' name for the model in a reply, where the engine used another."""

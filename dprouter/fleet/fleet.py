@@ -13,7 +13,7 @@ from dprouter.config import Config
 from dprouter.diagnosis.catalog import Reaction, finding_for, xid_reaction
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.plan import ReplicaSpec
-from dprouter.fleet.replica import Replica
+from dprouter.fleet.replica import PATIENCE, Replica
 from dprouter.fleet.site import Site
 from dprouter.fleet.states import State
 from dprouter.gpus.events import Xid
@@ -45,6 +45,7 @@ class Fleet:
     def add(self, spec: ReplicaSpec, succeeding: Sequence[Replica] = ()) -> Replica:
         pool = self.pools.setdefault(spec.entry.name, Pool(POLICIES[spec.entry.policy]))
         replica = self.replicas[spec.id] = Replica(spec, pool, self.site, self._note_change)
+        self.site.replica_count = len(self.replicas)
         replica.follows_another = bool(succeeding)
         replica.restarts = sum((r.restarts for r in succeeding if r.spec.id == spec.id), Counter())
         return replica
@@ -62,13 +63,18 @@ class Fleet:
             self._leaving.remove(replica)
             if self.replicas.get(replica.spec.id) is replica:
                 del self.replicas[replica.spec.id]
+        self.site.replica_count = len(self.replicas)
         self._drop_empty_pools()
         self._note_change()
 
     def retire(self, replica: Replica) -> None:
         async def carry_out() -> None:
-            await self.take_out(replica)
-            self.drop(replica)
+            # Whatever took a discovered replica away is likely to bring another.
+            is_replaceable = bool(replica.spec.entry.discover)
+            with self.changing([replica.as_last_seen] if is_replaceable else []):
+                await self.take_out(replica)
+                self.drop(replica)
+                await asyncio.sleep(PATIENCE if is_replaceable else 0)
 
         if self._is_current(replica):
             log.info("%s: leaving", replica.spec.id)
@@ -156,7 +162,7 @@ class Fleet:
         """Whether requests should wait. Before the first start they don't: it can take an hour."""
         if name not in self.pools or not self.pools[name].has_served:
             return False
-        coming = [r.spec for r in self.replicas.values() if r.is_coming] + self._coming_back
+        coming = [r.as_last_seen for r in self.replicas.values() if r.is_coming] + self._coming_back
         return any(s.entry.name == name and (accepts is None or accepts(s)) for s in coming)
 
     def why_unavailable(self, name: str) -> str:

@@ -38,6 +38,7 @@ class HangWatch:
         self._doubt = doubt
         self._clock = asyncio.get_running_loop().time
         self._alive_at = self._clock()
+        self._is_silent = False
 
     async def run(self) -> None:
         probe: asyncio.Task[None] | None = None
@@ -50,7 +51,8 @@ class HangWatch:
                     probe = asyncio.create_task(self._probe())
                 if silence > patience * _AVOID_AFTER:
                     silence -= self._prefill_allowance()
-                self._doubt("silence", silence > patience * _AVOID_AFTER)
+                self._is_silent = silence > patience * _AVOID_AFTER
+                self._doubt("silence", self._is_silent)
                 if silence > patience:
                     message = f"The engine made no progress for {patience:g} s."
                     symptom = finding_for("hang", message, "a one-token request got no answer")
@@ -62,7 +64,7 @@ class HangWatch:
     def _silence(self) -> float:
         backend, now = self._backend, self._clock()
         has_work = backend.leases or self._health.is_late
-        if not has_work and backend.ready:
+        if not has_work and not self._is_silent:
             self._alive_at = now
         silence = now - max(self._alive_at, backend.last_progress)
         if silence > self._site.timeouts.hang * _PROBE_AFTER and self._computes_unseen(now):
@@ -70,7 +72,7 @@ class HangWatch:
         return silence
 
     async def _probe(self) -> None:
-        if await self._engine.probes.one_token(timeout=None) is not Health.LATE:
+        if await self._engine.probes.one_token(timeout=None) in (Health.WELL, Health.UNKNOWN):
             self._alive_at = self._clock()
 
     def _computes_unseen(self, now: float) -> bool:

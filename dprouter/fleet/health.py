@@ -12,6 +12,7 @@ from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.local import LocalEngine
 from dprouter.fleet.probes import Health
 from dprouter.fleet.remote import RemoteEngine
+from dprouter.fleet.site import Site
 from dprouter.routing.ledger import Backend
 
 Engine = LocalEngine | RemoteEngine
@@ -27,10 +28,15 @@ class HealthWatch:
     """Raises when the engine has to be replaced. One that is only silent is left to `HangWatch`."""
 
     def __init__(
-        self, engine: Engine, backend: Backend[Endpoint], doubt: Callable[[str, bool], None]
+        self,
+        engine: Engine,
+        backend: Backend[Endpoint],
+        site: Site,
+        doubt: Callable[[str, bool], None],
     ) -> None:
         self._engine = engine
         self._backend = backend
+        self._site = site
         self._doubt = doubt
         self._counts_at_last_answer = (0, 0)
         self.is_late = False
@@ -39,7 +45,9 @@ class HealthWatch:
         inquest = self._backend.target.inquest
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(inquest.opened.wait(), _INTERVAL)
+                await asyncio.wait_for(
+                    inquest.opened.wait(), _INTERVAL * self._site.polling_stretch
+                )
             was_reported, heard = inquest.opened.is_set(), inquest.hear()
             await self._check()
             if was_reported:
@@ -58,7 +66,9 @@ class HealthWatch:
             if health is not Health.UNWELL:
                 return
             await asyncio.sleep(_RECHECK)
-        raise self._crash("The engine stopped passing its health checks.")
+        # One that somebody else is shutting down may be finishing our requests.
+        if not (self._engine.spec.url and self._backend.leases):
+            raise self._crash("The engine stopped passing its health checks.")
 
     async def _check_that_it_can_answer(self) -> None:
         """An engine that fails every request can still pass its health checks."""

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
+from dprouter.fleet.box import box_in
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.probes import Probes
@@ -45,7 +48,7 @@ def kv_tokens_in(exposition: str, gauges: Gauges) -> int | None:
 
 
 async def measure_capacity(spec: ReplicaSpec, probes: Probes) -> Capacity:
-    gauges, entry = spec.profile.metrics, spec.entry
+    gauges, entry = probes.endpoint.spec.profile.metrics, spec.entry
     listed = (await probes.listed_models()).get(probes.endpoint.model, {})
     stated = _positive(listed.get("max_model_len")) or _positive(_field(listed, "meta", "n_ctx"))
     context = stated or entry.max_model_len
@@ -62,8 +65,14 @@ async def measure_capacity(spec: ReplicaSpec, probes: Probes) -> Capacity:
 
 class LoadWatch:
     def __init__(
-        self, gauges: Gauges, probes: Probes, backend: Backend[Endpoint], site: Site
+        self,
+        gauges: Gauges,
+        probes: Probes,
+        backend: Backend[Endpoint],
+        site: Site,
+        doubt: Callable[[str, bool], None],
     ) -> None:
+        self._doubt = doubt
         self._site = site
         self._gauges = gauges
         self._probes = probes
@@ -71,20 +80,35 @@ class LoadWatch:
         self._progress: float | None = None
 
     async def run(self) -> None:
-        while self._gauges.running:
-            await self._scrape()
-            await asyncio.sleep(min(SCRAPE_INTERVAL, self._site.timeouts.hang / 4))
-        await asyncio.Future()
+        site = self._site
+        while True:
+            await (self._ask_box() if self._probes.endpoint.box else self._scrape())
+            await asyncio.sleep(min(SCRAPE_INTERVAL, site.timeouts.hang / 4) * site.polling_stretch)
+
+    async def _ask_box(self) -> None:
+        backend, endpoint = self._backend, self._probes.endpoint
+        ours = backend.sequences
+        if box := box_in((await self._probes.listed_models()).get(endpoint.model)):
+            endpoint.box = box
+            backend.replicas = max(box.replicas, 1)
+            backend.capacity = dataclasses.replace(backend.capacity, kv_tokens=box.kv_tokens)
+            note_load(backend, running=box.sequences, waiting=0, ours=max(ours, backend.sequences))
+            self._note_progress(box.progress)
+            self._doubt("no ready replica", box.replicas == 0)
+
+    def _note_progress(self, counter: float) -> None:
+        if self._progress not in (None, counter):
+            self._backend.last_progress = asyncio.get_running_loop().time()
+        self._progress = counter
 
     async def _scrape(self) -> None:
         backend, gauges = self._backend, self._gauges
+        if gauges.running is None:
+            return
         ours = backend.sequences
         exposition = backend.target.exposition = await self._probes.metrics()
-        progress = sum(total(exposition, counter) or 0 for counter in gauges.progress)
-        if exposition and progress != self._progress:
-            if self._progress is not None:
-                backend.last_progress = asyncio.get_running_loop().time()
-            self._progress = progress
+        if exposition:
+            self._note_progress(sum(total(exposition, name) or 0 for name in gauges.progress))
         running = total(exposition, gauges.running)
         if running is None:  # no figure is better than a stale one
             backend.foreign, backend.admission_limit = 0, None

@@ -23,7 +23,6 @@ from dprouter.fleet.launch import make_launch
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.ports import port_block
 from dprouter.fleet.preflight import subject_of, waived
-from dprouter.fleet.probes import Probes
 from dprouter.fleet.process import EngineProcess, running
 from dprouter.fleet.racing import race
 from dprouter.fleet.site import Site
@@ -45,7 +44,7 @@ class LocalEngine:
         self, spec: ReplicaSpec, site: Site, process: EngineProcess, endpoint: Endpoint
     ) -> None:
         self.spec = spec
-        self.probes = Probes(site.client, endpoint)
+        self.probes = site.probes(endpoint)
         self._site = site
         self._process = process
         self._ready_at: float | None = None

@@ -8,8 +8,9 @@ import re
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
@@ -20,8 +21,18 @@ from dprouter.fleet.profile import Profile, load_profile, shipped_profiles
 from dprouter.gpus.inventory import Gpu, Inventory
 from dprouter.gpus.placement import Ask, PlacementError, Slot, place
 
+KUBERNETES_CLIENT = "kubernetes_asyncio"
 # Keys that say how many replicas there are and how they are used, not what each one runs.
-_LIVE_KEYS = {"gpus", "gpu_groups", "replicas", "urls", "aliases", "policy", "max_concurrency"}
+_LIVE_KEYS = {
+    "gpus",
+    "gpu_groups",
+    "replicas",
+    "urls",
+    "discover",
+    "aliases",
+    "policy",
+    "max_concurrency",
+}
 
 
 @dataclass(frozen=True)
@@ -83,14 +94,16 @@ def make_plan(
     counts: Counter[str] = Counter()
 
     def next_id(entry: ModelEntry) -> str:
-        stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(entry.name).name).strip("-.")[:64] or "model"
-        counts[stem] += 1
+        counts[stem := _id_stem(entry)] += 1
         return f"{stem}-{counts[stem] - 1}"
 
     plan: list[ReplicaSpec] = []
     for number, entry in enumerate(config.models):
         own_slots = slots.get(number, [])
         profile = _profile_for(entry, on_gpu=any(s.gpus or s.floating for s in own_slots))
+        if entry.discover and entry.discover.kubernetes and not find_spec(KUBERNETES_CLIENT):
+            message = "needs a client library: pip install 'dprouter[kubernetes]'"
+            raise config.mistake(("models", number, "discover"), message)
         if entry.gpu_memory_fraction and not (entry.command or profile.uses("memory_fraction")):
             message = f"{profile.name} can't be held to a share of a card's total memory"
             raise config.mistake(("models", number, "gpu_memory_fraction"), message)
@@ -103,10 +116,20 @@ def make_plan(
     return plan, remarks
 
 
+def remote_specs(entry: ModelEntry, urls: Sequence[str]) -> list[ReplicaSpec]:
+    """For discovered URLs. The reconciler gives each the first id that is free."""
+    profile = _profile_for(entry, on_gpu=False)
+    return [ReplicaSpec(f"{_id_stem(entry)}-0", entry, profile, url=url) for url in urls]
+
+
+def _id_stem(entry: ModelEntry) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(entry.name).name).strip("-.")[:64] or "model"
+
+
 def _place(
     config: Config, inventory: Inventory, unavailable: Collection[str]
 ) -> dict[int, list[Slot]]:
-    launched = [number for number, entry in enumerate(config.models) if not entry.urls]
+    launched = [number for number, entry in enumerate(config.models) if not entry.is_remote]
     try:
         placed = place(inventory, [ask_of(config.models[n]) for n in launched], unavailable)
     except PlacementError as error:
@@ -154,7 +177,7 @@ def _profile_for(entry: ModelEntry, *, on_gpu: bool) -> Profile:
     if entry.engine != "auto":
         return load_profile(entry.engine)
     profiles = shipped_profiles().values()
-    if entry.command or entry.urls:
+    if entry.command or entry.is_remote:
         program = Path(entry.command[0]).name if entry.command else None
         return next((p for p in profiles if p.program == program), Profile.generic())
     for profile in profiles:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+import json
+import ssl
 from enum import Enum, auto
 from typing import Any
 
@@ -11,6 +13,7 @@ import httpx
 from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet.endpoint import Endpoint
 
+_PREFILL_TIMEOUT = 30.0
 _HEALTH_TIMEOUT = 5.0
 
 # The smallest real request for each kind of model.
@@ -37,11 +40,13 @@ def is_out_of_descriptors(error: BaseException | None) -> bool:
     return False
 
 
-def make_client() -> httpx.AsyncClient:
+def make_client(tls: ssl.SSLContext | None) -> httpx.AsyncClient:
+    """Without `tls`, the client is for plain HTTP."""
     # No proxy may see loopback calls, and a fresh connection can't be a stale one.
     return httpx.AsyncClient(
         transport=httpx.AsyncHTTPTransport(
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            verify=tls or False,
         ),
         trust_env=False,
         timeout=_HEALTH_TIMEOUT,
@@ -75,6 +80,8 @@ class Probes:
             self.last_answer = f"no connection to {self.endpoint.url}: {error or 'timed out'}"
             return Health.UNKNOWN if is_out_of_descriptors(error) else Health.UNWELL
         self.last_answer = f"{self.endpoint.wire.health} answered {reply.status_code}"
+        if reply.status_code == 508:
+            self.last_answer = "that URL leads back to this gateway, which would be a routing loop"
         # A server with no such route has still answered.
         return Health.WELL if reply.status_code < 500 else Health.UNWELL
 
@@ -104,6 +111,14 @@ class Probes:
             counted = reply.json()
             return int(counted.get("count") or len(counted["tokens"]))
         except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError):
+            return None
+
+    async def count_prompt(self, path: str, body: bytes) -> int | None:
+        """Make a request for its `usage` alone: no other count includes the chat template."""
+        try:
+            reply = await self._ask("POST", path, json=json.loads(body), timeout=_PREFILL_TIMEOUT)
+            return int(reply.json()["usage"]["prompt_tokens"])
+        except (httpx.HTTPError, ValueError, LookupError, TypeError):
             return None
 
     async def get_json(self, path: str) -> Any:
@@ -161,7 +176,7 @@ class Probes:
             Finding(
                 "bad-argument",
                 f"The engine runs, but refuses requests for {self.endpoint.model!r}.",
-                "Have it serve the model under that name, and give any key that it needs as `api_key`.",
+                "Have it serve the model under that name. Give any key it needs as `api_key`.",
                 evidence=self.last_answer,
             )
         )

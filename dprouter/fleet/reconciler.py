@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 from dprouter.config import Config
 from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.fleet.discovery import Discovery
 from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.local import prepare
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.replica import Replica
-from dprouter.fleet.rollout import Replacement, compare, named_cards
+from dprouter.fleet.rollout import Changes, Replacement, compare, named_cards
 from dprouter.fleet.states import State
 
 log = logging.getLogger("dprouter")
@@ -32,6 +33,7 @@ class Progress:
 class Reconciler:
     def __init__(self, fleet: Fleet) -> None:
         self.progress = Progress()
+        self.discovery = Discovery(self._apply_discovered)
         self._fleet = fleet
         self._plan: Sequence[ReplicaSpec] = ()
         self._has_news = asyncio.Event()
@@ -39,6 +41,7 @@ class Reconciler:
     def want(self, config: Config, plan: Sequence[ReplicaSpec]) -> int:
         """Settings apply at once. A rollout that is under way finishes its step first."""
         self._fleet.configure(config)
+        self.discovery.follow(config)
         self._plan = plan
         self.progress.wanted += 1
         self._has_news.set()
@@ -60,17 +63,34 @@ class Reconciler:
             if not self._has_news.is_set():
                 self.progress.finished, self.progress.failure = number, failure
 
-    async def _move_to(self, plan: Sequence[ReplicaSpec]) -> None:
+    def _apply_discovered(self, specs: Sequence[ReplicaSpec]) -> None:
+        """URLs only come and go, so they need not wait for a rollout."""
+        changes = self._compare(specs, discovered=True)
+        self._keep_and_add(changes)
+        for replica in changes.removed:
+            self._fleet.retire(replica)
+
+    def _compare(self, plan: Sequence[ReplicaSpec], *, discovered: bool) -> Changes:
+        present = [r for r in self._fleet.staying if bool(r.spec.entry.discover) is discovered]
+        return compare(present, plan, taken=set(self._fleet.replicas))
+
+    def _keep_and_add(self, changes: Changes) -> None:
         fleet = self._fleet
-        changes = compare(fleet.staying, plan, taken=set(fleet.replicas))
-        fleet.site.cards.named |= named_cards(plan)
-        fleet.site.preflight.expect(changes.added)
         for replica, spec in changes.kept.items():
             replica.update(spec)
             if replica.state is State.FAILED and not fleet.site.cards.is_retired(replica.last_gpus):
                 fleet.order(replica, restart=True)
         for spec in changes.added:
+            if spec.entry.discover:
+                log.info("%s: found at %s", spec.id, spec.url)
             fleet.add(spec).start()
+
+    async def _move_to(self, plan: Sequence[ReplicaSpec]) -> None:
+        fleet = self._fleet
+        changes = self._compare(plan, discovered=False)
+        fleet.site.cards.named |= named_cards(plan)
+        fleet.site.preflight.expect(changes.added)
+        self._keep_and_add(changes)
 
         # A pool that is being replaced keeps its surplus until the new version has proved itself.
         changing = {step.new.entry.name for step in changes.replaced}

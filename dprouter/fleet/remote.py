@@ -6,9 +6,10 @@ import asyncio
 import logging
 
 from dprouter.diagnosis.finding import Finding
+from dprouter.fleet.box import box_in
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.plan import ReplicaSpec
-from dprouter.fleet.probes import Health, Probes
+from dprouter.fleet.probes import Health
 from dprouter.fleet.site import Site
 from dprouter.fleet.startup import until_warm
 
@@ -21,9 +22,7 @@ class RemoteEngine:
     def __init__(self, spec: ReplicaSpec, site: Site) -> None:
         assert spec.url is not None
         self.spec = spec
-        self.probes = Probes(
-            site.client, Endpoint(spec, spec.url, spec.entry.name, spec.entry.api_key)
-        )
+        self.probes = site.probes(Endpoint(spec, spec.url, spec.entry.name, spec.entry.api_key))
 
     async def start(self) -> None:
         if await self.probes.health() is not Health.WELL:
@@ -34,6 +33,8 @@ class RemoteEngine:
         known_as = next((name for name in (entry.name, entry.model) if name in listed), None)
         only_one = next(iter(listed)) if len(listed) == 1 else None
         self.probes.endpoint.model = known_as or only_one or entry.model or entry.name
+        if box := box_in(listed.get(self.probes.endpoint.model)):
+            self.probes.endpoint.become_box(box)
         await until_warm(self.probes)
 
     async def watch(self) -> None:
@@ -49,7 +50,8 @@ class RemoteEngine:
         return False
 
     def ended_from_outside(self, failure: Finding) -> bool:
-        return False
+        """A box holds its own inquests. How a bare engine died can't be seen from here."""
+        return self.probes.endpoint.box is not None
 
     async def stop(self) -> None:
         """It isn't ours to stop."""

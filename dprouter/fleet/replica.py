@@ -36,7 +36,7 @@ _STABLE_SECONDS = 60.0
 _STABLE_ANSWERS = 10
 _TIME_TO_REPORT = 0.05  # for the requests that were on an engine when it ended
 _ADAPTERS_INTERVAL = 15.0
-_PATIENCE = 30.0
+PATIENCE = 30.0
 _EXPLAIN_AGAIN_AFTER = 300.0
 
 
@@ -45,6 +45,7 @@ class Replica:
         self, spec: ReplicaSpec, pool: Pool[Endpoint], site: Site, on_change: Callable[[], None]
     ) -> None:
         self.spec = spec
+        self.as_last_seen = spec  # with the profile of a box, if it has turned out to be one
         self.state = State.STOPPED
         self.engine: Engine | None = None
         self.backend: Backend[Endpoint] | None = None
@@ -72,7 +73,7 @@ class Replica:
         if self.backend or (self.state is not State.WAITING and not self.spec.url):
             return True
         # Nothing says when a card will be free, or when a URL will answer again.
-        return time.monotonic() - self._last_served < _PATIENCE
+        return time.monotonic() - self._last_served < PATIENCE
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
@@ -193,6 +194,8 @@ class Replica:
         self.adapters = await engine.probes.adapters() or frozenset()
         since = time.monotonic()
         backend = self.backend = Backend(self.spec.id, self.restarts.total(), endpoint, capacity)
+        backend.replicas = max(endpoint.box.replicas, 1) if endpoint.box else 1
+        self.as_last_seen = endpoint.spec
         self._pool.add(backend, asyncio.get_running_loop().time())
         self.has_served = True
         self._tell(Event.ANSWERED)
@@ -202,9 +205,9 @@ class Replica:
             doubts.add(reason) if holds else doubts.discard(reason)
             self._tell(Event.MISSED_CHECK if doubts else Event.ANSWERED)
 
-        health = HealthWatch(engine, backend, doubt)
+        health = HealthWatch(engine, backend, self._site, doubt)
         hangs = HangWatch(engine, backend, health, self._site, doubt)
-        load = LoadWatch(self.spec.profile.metrics, engine.probes, backend, self._site)
+        load = LoadWatch(self.spec.profile.metrics, engine.probes, backend, self._site, doubt)
         try:
             await race(
                 self._raise_interruption(),
@@ -231,7 +234,7 @@ class Replica:
 
     async def _follow_adapters(self, engine: Engine) -> None:
         while True:
-            await asyncio.sleep(_ADAPTERS_INTERVAL)
+            await asyncio.sleep(_ADAPTERS_INTERVAL * self._site.polling_stretch)
             listed = await engine.probes.adapters()
             self.adapters = self.adapters if listed is None else listed
 

@@ -33,7 +33,7 @@ def compare(replicas: Sequence[Replica], plan: Sequence[ReplicaSpec], taken: set
     old = sorted(replicas, key=lambda replica: replica.state is State.READY)
     new: list[ReplicaSpec] = []
     for spec in plan:
-        same = (r for r in reversed(old) if r.spec.identity == spec.identity)
+        same = (r for r in old if r.spec.url == spec.url and r.spec.identity == spec.identity)
         stays = [r for r in same if not (r.spec.slot.floating and _cards(r) & named)]
         if replica := min(stays, key=lambda r: (not r.backend, r.spec.id), default=None):
             old.remove(replica)

@@ -18,6 +18,7 @@ from dprouter.fleet.replica import Replica
 from dprouter.gateway.access import Access
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.relay import Relay
+from dprouter.gateway.tiers import came_via
 from dprouter.telemetry.engine_metrics import merged
 from dprouter.telemetry.log_tail import read_log
 from dprouter.telemetry.meters import Meters
@@ -50,6 +51,7 @@ class AdminApi:
     reload_config: Callable[[], Awaitable[int]]
 
     async def health(self, request: web.BaseRequest, trace: Trace) -> web.Response:
+        came_via(request)
         if self.relay.admitting and self.fleet.can_serve:
             return web.json_response({"status": "ok"})
         status = "no replica is ready" if self.relay.admitting else "shutting down"

@@ -6,8 +6,10 @@ import re
 import time
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
+from dprouter.fleet.box import VIA
 from dprouter.fleet.fleet import Fleet
 from dprouter.gateway.access import Access, Caller
 from dprouter.gateway.body import Body
@@ -19,6 +21,7 @@ from dprouter.gateway.prompt import read_prompt
 from dprouter.gateway.relay import Relay
 from dprouter.gateway.routes import Api, Route
 from dprouter.gateway.stored import Holder
+from dprouter.gateway.tiers import came_via, describe
 from dprouter.telemetry.trace import Trace
 
 _PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
@@ -72,6 +75,10 @@ class ModelApi:
     async def models(self, request: web.BaseRequest, trace: Trace) -> web.Response:
         models = models_of(self._fleet, self._access.caller(request))
         listed = [self._describe(name, model) for name, model in models.items()]
+        if fronts := came_via(request):
+            for entry, model in zip(listed, models.values(), strict=True):
+                box = describe(self._fleet.pools[model.pool], fronts)
+                entry["dprouter"] = msgspec.to_builtins(box)
         return web.json_response({"object": "list", "data": listed, "has_more": False})
 
     async def model(self, request: web.BaseRequest, trace: Trace, name: str) -> web.Response:
@@ -80,6 +87,8 @@ class ModelApi:
 
     async def _forward(self, request: web.BaseRequest, call: Call) -> web.StreamResponse:
         call.trace.key, call.trace.model = call.caller.tenant.name, call.model
+        if VIA in request.headers:
+            call.via = came_via(request)
         if adapter := call.adapter:
             replicas = self._fleet.replicas
             call.restrict(

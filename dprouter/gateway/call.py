@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
+from dprouter.fleet.box import OWN_ID, VIA
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.gateway.access import Caller
@@ -45,6 +46,7 @@ class Call:
         self.caller = caller
         self.model, self.adapter = model
         self.pool = pool
+        self.via: Sequence[str] = ()  # the gateways that it has come through
         self.header_lines = ""  # the client's, to pass on
         self.accepts: Callable[[ReplicaSpec], bool] | None = None  # if not every replica will do
         self.stream = bool(body.get("stream", bool))
@@ -86,10 +88,12 @@ class Call:
             tokens_per_byte=tokens / (len(prompt.text) + prompt.omitted + 1),
             size=self.body.size,
             tenant=self.caller.tenant,
-            accepts=self.accepts_endpoint if self.accepts else None,
+            accepts=self.accepts_endpoint if self.accepts or self.via else None,
         )
 
     def accepts_endpoint(self, endpoint: Endpoint) -> bool:
+        if endpoint.box and endpoint.box.is_among(self.via):
+            return False
         return self.accepts is None or self.accepts(endpoint.spec)
 
     def encode_for(self, endpoint: Endpoint, changes: Mapping[str, Any]) -> list[Buffer]:
@@ -102,9 +106,10 @@ class Call:
             options = self.stream_options and self.body.get("stream_options", _RAW_FIELDS)
             changes["stream_options"] = {**(options or {}), "include_usage": True}
         pieces = self.body.with_fields(changes) if self.route.method == "POST" else []
+        via = f"{VIA}: {','.join([*self.via, OWN_ID])}\r\n" if endpoint.box else ""
         head = (
             f"{self.route.method} {endpoint.base_path}{self.route.path} HTTP/1.1\r\n"
-            f"{endpoint.header_lines}{self.header_lines}"
+            f"{endpoint.header_lines}{self.header_lines}{via}"
             f"Content-Type: {self.body.content_type}\r\n"
             f"Content-Length: {sum(map(len, pieces))}\r\n"
             f"X-Request-Id: {self.id}\r\n\r\n"

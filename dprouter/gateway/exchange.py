@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from dprouter.fleet.box import REFUSALS
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.inquest import Suspect
 from dprouter.fleet.plan import ReplicaSpec
-from dprouter.fleet.probes import Probes
 from dprouter.gateway import resume
 from dprouter.gateway.accounts import settle
 from dprouter.gateway.attempt import Attempt
@@ -83,7 +83,7 @@ class Exchange:
                     return await self._make(attempt, lease)
                 except ApiError as error:
                     error.headers |= attempt.headers
-                    if not error.is_engine_fault:
+                    if not _may_retry(error, lease.backend.target):
                         raise
                     await self._prepare_to_retry(attempt, lease, error)
         finally:
@@ -105,7 +105,7 @@ class Exchange:
             else:
                 response = await attempt.run(self._services.upstreams)
             if call.wants_usage and response is None and attempt.lost_its_usage:
-                await self._send_own_usage()
+                await self._send_own_usage(broken=backend if attempt.was_delivered else None)
             status = 200
             return response
         except ApiError as error:
@@ -127,16 +127,24 @@ class Exchange:
         return None
 
     async def _count_tokens(self, text: str, endpoint: Endpoint | None) -> int:
-        client = self._services.fleet.site.client
-        counted = await Probes(client, endpoint).count_tokens(text) if endpoint and text else None
+        probes = self._services.fleet.site.probes
+        counted = await probes(endpoint).count_tokens(text) if endpoint and text else None
         return counted or resume.guess_tokens(self._call, text, self._sent.text_events)
 
-    async def _send_own_usage(self) -> None:
+    async def _send_own_usage(self, broken: Backend[Endpoint] | None) -> None:
         text = self._sent.text()
-        able = (b for b in self._call.pool.backends if b.ready and b not in self._failed_on)
-        tokens = await self._count_tokens(text, next((backend.target for backend in able), None))
-        splice = Splice(self._sent.first, text, text, tokens, ())
-        self._client.write(splice.usage(self._prompt_tokens))
+        ready = (backend for backend in self._call.pool.backends if backend.ready)
+        able = sorted(ready, key=lambda backend: backend is broken or backend in self._failed_on)
+        endpoint = next((b.target for b in able if self._call.accepts_endpoint(b.target)), None)
+        splice = Splice(self._sent.first, text, text, await self._count_tokens(text, endpoint), ())
+        self._client.write(splice.usage(await self._count_prompt(endpoint)))
+
+    async def _count_prompt(self, endpoint: Endpoint | None) -> int:
+        if endpoint is None:
+            return self._prompt_tokens
+        probes = self._services.fleet.site.probes(endpoint)
+        body = resume.one_token_of(self._call, endpoint)
+        return await probes.count_prompt(self._call.route.path, body) or self._prompt_tokens
 
     async def _prepare_to_retry(
         self, attempt: Attempt, lease: Lease[Endpoint], error: ApiError
@@ -150,7 +158,9 @@ class Exchange:
             self._fruitless, self._demand.probation = 0, False
             self._restrict_to_heirs(backend.target.spec, error)
             return
-        if not attempt.was_delivered:
+        if not attempt.was_delivered or (
+            backend.target.box and not isinstance(error, Disconnected)
+        ):
             inquest.report()
             await asyncio.sleep(0.05)  # for the fleet to take the replica out
             if self._failed_on.count(backend) > _MAX_FRUITLESS_ATTEMPTS:
@@ -195,9 +205,16 @@ class Exchange:
         call = self._call
         call.restrict(functools.partial(resume.can_continue, call, began_on))
         obstacle = resume.obstacle_to_resuming(call, self._sent)
+        code = "engine_failed"
         if not obstacle and not self._services.fleet.expects_to_serve(call.model, call.accepts):
-            obstacle = "no replica with the same weights can continue it"
+            obstacle, code = "no replica with the same weights can continue it", "no_replica_ready"
         if obstacle:
             message = f"{error.message} The answer can't be resumed: {obstacle}."
-            raise ApiError(502, message, "engine_failed") from error
+            raise ApiError(502, message, code) from error
         self._demand.accepts = call.accepts_endpoint
+
+
+def _may_retry(error: ApiError, endpoint: Endpoint) -> bool:
+    if endpoint.box is None or isinstance(error, Disconnected):
+        return error.is_engine_fault
+    return error.code is None and str(error.fields["code"]) in REFUSALS

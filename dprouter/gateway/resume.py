@@ -85,6 +85,15 @@ def continuation(call: Call, endpoint: Endpoint, text: str, tokens: int) -> dict
     return changes | _chat_so_far(body, wire, text) if text else changes
 
 
+def one_token_of(call: Call, endpoint: Endpoint) -> bytes:
+    """The body of the same request, unstreamed and cut to one token."""
+    limits = {name: 1 for name in _LIMITS if name in call.body.fields}
+    changes = {"model": call.adapter or endpoint.model, "max_tokens": 1, **limits}
+    dropped = ("stream", "stream_options", "min_tokens")
+    kept = {name: value for name, value in call.body.fields.items() if name not in dropped}
+    return msgspec.json.encode(kept | changes)
+
+
 def _chat_so_far(body: Body, wire: Wire, text: str) -> dict[str, Any]:
     messages: list[Any] = body.get("messages", list[msgspec.Raw]) or []
     last = _last_message(body)
@@ -106,7 +115,7 @@ def _client_continues(body: Body) -> bool:
 def _last_message(body: Body) -> dict[str, Any]:
     try:
         last = msgspec.json.decode((body.get("messages", list[msgspec.Raw]) or [])[-1])
-    except (IndexError, ValueError):
+    except (IndexError, ValueError, RecursionError):
         return {}
     return last if isinstance(last, dict) else {}
 

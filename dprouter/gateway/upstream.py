@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
-import ssl
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol, cast
@@ -136,7 +134,7 @@ class Upstreams:
                 lambda: Connection(self._idle[address]),
                 address.host,
                 address.port,
-                ssl=_tls_context() if address.tls else None,
+                ssl=address.tls,
             )
         return connection
 
@@ -144,8 +142,3 @@ class Upstreams:
         for idle in self._idle.values():
             for connection in list(idle):
                 connection.transport.close()
-
-
-@functools.cache
-def _tls_context() -> ssl.SSLContext:
-    return ssl.create_default_context()

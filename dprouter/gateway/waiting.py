@@ -31,7 +31,7 @@ class WaitingRoom:
         name, pool = call.model, call.pool
         if lease := pool.acquire(demand, self._loop.time()):
             return lease
-        if not self._fleet.expects_to_serve(name, call.accepts):
+        if not self._is_worth_waiting(call):
             raise self._unavailable(name)
 
         granted: list[Lease[Endpoint]] = []
@@ -64,7 +64,7 @@ class WaitingRoom:
             self._waiters[call.pool] = _Waiters()
             self._loop.call_later(TICK, self._tick, call.model, call.pool)
         waiters, timeout = self._waiters[call.pool], self._fleet.config.queue.timeout
-        group = waiters.choosy if call.accepts else waiters.others
+        group = waiters.choosy if call.accepts or call.via else waiters.others
         group[woken] = call
         try:
             async with asyncio.timeout(timeout):
@@ -76,19 +76,24 @@ class WaitingRoom:
             del group[woken]
 
     def _tick(self, name: str, pool: Pool[Endpoint]) -> None:
-        waiters, expects = self._waiters[pool], self._fleet.expects_to_serve
+        waiters = self._waiters[pool]
         if not (waiters.choosy or waiters.others):
             del self._waiters[pool]
             return
         self._loop.call_later(TICK, self._tick, name, pool)
         pool.dispatch(self._loop.time())
         hopeless = [
-            woken for woken, call in waiters.choosy.items() if not expects(name, call.accepts)
+            woken for woken, call in waiters.choosy.items() if not self._is_worth_waiting(call)
         ]
-        if self._fleet.pools.get(name) is not pool or not expects(name):
+        if self._fleet.pools.get(name) is not pool or not self._fleet.expects_to_serve(name):
             hopeless = [*waiters.choosy, *waiters.others]
         for woken in hopeless:
             woken.set()
+
+    def _is_worth_waiting(self, call: Call) -> bool:
+        if call.via:  # its front has other boxes to try, so it waits only for room
+            return any(b.ready and call.accepts_endpoint(b.target) for b in call.pool.backends)
+        return self._fleet.expects_to_serve(call.model, call.accepts)
 
     def _check_bounds(self) -> None:
         bounds, queues = self._fleet.config.queue, [p.queue for p in self._fleet.pools.values()]

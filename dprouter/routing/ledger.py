@@ -36,7 +36,9 @@ class Backend(Generic[Target]):
     target: Target  # how to reach it, which is no concern of routing's
     capacity: Capacity = Capacity()
     ready: bool = True
+    replicas: int = 1  # more for a whole box
     joined: float = 0.0
+    turn: float = 0.0  # the lowest wins a tie
 
     leases: set[Lease[Target]] = field(default_factory=set)
     prefilling: dict[Lease[Target], None] = field(default_factory=dict)  # oldest first
@@ -161,9 +163,10 @@ class Lease(Generic[Target]):
         self.end_prefill(now)
         if answer_tokens is not None:
             steps = answer_tokens / max(self.demand.answers, 1)
-            context = (self._context_before + backend.context) / 2
-            step = max(STEP, backend.sequences) + CONTEXT * context
-            work = steps * step + backend.prefilled - self._prefilled_before
+            context = (self._context_before + backend.context) / 2 / backend.replicas
+            step = max(STEP, backend.sequences / backend.replicas) + CONTEXT * context
+            others = (backend.prefilled - self._prefilled_before - self.work) / backend.replicas
+            work = steps * step + self.work + others
             backend.work_rate.add(work, max(now - self.began, 0))
             backend.answered += 1
             backend.last_progress = now

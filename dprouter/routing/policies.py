@@ -1,6 +1,6 @@
 """The rules that choose a backend. docs/routing.md explains the default one.
 
-Candidates come least recently chosen first, and a tie goes to the earlier one.
+Candidates come in the order of their turns, and a tie goes to the earlier one.
 """
 
 from __future__ import annotations
@@ -31,19 +31,23 @@ def least_tokens(demand: Demand, backends: Sequence[Backend[Any]], now: float) -
     work_at = _work_by_depth(demand, backends, depths)
 
     all_streams = sum([backend.sequences for backend in backends])
-    mean_streams = all_streams / len(backends)
+    mean_streams = all_streams / sum([backend.replicas for backend in backends])
     own_context = demand.prompt_tokens + demand.answers * demand.answer_tokens / 2
     mean_context = (sum([b.context for b in backends]) + own_context) / (all_streams + 1)
     wait_weight = 1 + _WAIT_PER_STREAM * mean_streams
     decode_weight = CONTEXT * demand.answer_tokens
 
     def delay(backend: Backend[Any], depth: int) -> float:
-        work, streams, context = work_at[depth], backend.sequences, float(backend.context)
+        work, streams, context = work_at[depth], float(backend.sequences), float(backend.context)
         # A replica that has just joined counts as being as busy as the rest, for a while.
         newness = 1 - (now - backend.joined) / _WARM_UP
-        unseen = backend.foreign + (mean_streams * newness if newness > 0 else 0)
+        unseen = backend.foreign + (mean_streams * newness * backend.replicas if newness > 0 else 0)
         ahead = backend.backlog(now) + _PROMISED * backend.promised_work
         ahead += _KV_SHORTAGE * kv_shortage(backend, demand, depth)
+        if (replicas := backend.replicas) > 1:  # a box will choose its least busy replica
+            share = (streams + unseen) // replicas / max(streams + unseen, 1)
+            streams, unseen, context = streams * share, unseen * share, context * share
+            ahead = ahead / replicas if len(backend.prefilling) >= replicas else 0
 
         own_wait = wait_weight * (ahead + work)
         stall = work * (streams + unseen)
@@ -75,11 +79,11 @@ def _work_by_depth(
 
 
 def raw_tokens(demand: Demand, backends: Sequence[Backend[Any]], now: float) -> Backend[Any]:
-    return min(backends, key=lambda backend: backend.raw_tokens)
+    return min(backends, key=lambda backend: backend.raw_tokens / backend.replicas)
 
 
 def least_requests(demand: Demand, backends: Sequence[Backend[Any]], now: float) -> Backend[Any]:
-    return min(backends, key=lambda backend: len(backend.leases))
+    return min(backends, key=lambda backend: len(backend.leases) // backend.replicas)
 
 
 def round_robin(demand: Demand, backends: Sequence[Backend[Any]], now: float) -> Backend[Any]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import statistics
+from operator import attrgetter
 from typing import Generic
 
 from dprouter.routing import room
@@ -25,7 +27,7 @@ class Pool(Generic[Target]):
 
     def __init__(self, policy: Policy = least_tokens) -> None:
         self.policy = policy
-        self.backends: list[Backend[Target]] = []  # least recently chosen first
+        self.backends: list[Backend[Target]] = []  # in the order of their turns
         self.queue: FairQueue[Target] = FairQueue()
         self.answer_lengths = AnswerLengths()
         self.estimator = Estimator()
@@ -34,7 +36,8 @@ class Pool(Generic[Target]):
 
     def add(self, backend: Backend[Target], now: float) -> None:
         backend.joined = now
-        self.backends.append(backend)
+        backend.turn = self.backends[0].turn if self.backends else 0.0
+        bisect.insort(self.backends, backend, key=attrgetter("turn"))
         self.has_served = True
 
     def remove(self, backend: Backend[Target]) -> None:
@@ -120,8 +123,10 @@ class Pool(Generic[Target]):
                 backend.promised_work = 0
 
     def _lease(self, backend: Backend[Target], demand: Demand, now: float) -> Lease[Target]:
+        # A box's turn comes round once for each of its replicas. None saves up more than one.
+        backend.turn = min(backend.turn, self.backends[0].turn + 1) + 1 / backend.replicas
         self.backends.remove(backend)
-        self.backends.append(backend)
+        bisect.insort(self.backends, backend, key=attrgetter("turn"))
         self.queue.charge(demand)
         return Lease(backend, demand, now)
 

@@ -62,10 +62,13 @@ def kv_shortage(backend: Backend[Any], demand: Demand, depth: int) -> float:
 
 def is_behind(backend: Backend[Any], now: float) -> bool:
     """Whether it has prompts enough for its next step. A stalled one looks caught up in time."""
-    if backend.backlog(now) <= _ENOUGH_BACKLOG:
+    if len(backend.prefilling) < backend.replicas:
+        return False
+    enough = _ENOUGH_BACKLOG * backend.replicas
+    if backend.backlog(now) <= enough:
         return False
     done = (now - backend.prefill_since) * max(backend.rate, _SLOWEST_PACE)
-    return backend.queued_work - done > _ENOUGH_BACKLOG
+    return backend.queued_work - done > enough
 
 
 def note_load(backend: Backend[Any], *, running: int, waiting: int, ours: int) -> None:
@@ -79,4 +82,4 @@ def note_load(backend: Backend[Any], *, running: int, waiting: int, ours: int) -
     if waiting > slack:
         backend.admission_limit = running + slack
     else:
-        backend.admission_limit = max(_FIRST_LIMIT, 2 * len(backend.leases))
+        backend.admission_limit = max(_FIRST_LIMIT * backend.replicas, 2 * len(backend.leases))

@@ -26,7 +26,8 @@ def _describe(replica: Replica, meters: ReplicaMeters) -> dict[str, Any]:
     return {
         "id": replica.spec.id,
         "state": replica.state,
-        "engine": replica.spec.profile.name,
+        "engine": replica.as_last_seen.profile.name,
+        "ready_replicas": backend.replicas if backend and backend.ready else 0,
         "url": replica.spec.url,
         "pid": replica.engine and replica.engine.pid,
         "gpus": [gpu.index for gpu in replica.gpus],

@@ -17,6 +17,7 @@ host-out-of-memory:
   - "RuntimeError: [enforce fail at alloc_cpu.cpp:117] DefaultCPUAllocator: can't allocate memory"
 killed:
   - "RuntimeError: Rank 1 scheduler died during initialization (exit code: -9). It may be the OOM killer."
+  - "(APIServer pid=7) WARNING 12-25 09:54:04 [core_client.py:817] [shutdown] MPClient: engine core exited unexpectedly; starting cleanup"
 nvml-failure:
   - "pynvml.NVMLError_LibraryNotFound: NVML Shared Library Not Found"
 driver-mismatch:

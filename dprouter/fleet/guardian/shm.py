@@ -47,6 +47,9 @@ def _files() -> dict[int, str]:
 def _used_by(pids: Iterable[int]) -> set[int]:
     inodes: set[int] = set()
     for pid in pids:
+        # LLVM's OpenMP, which llama-server may use, names a file after its process and closes it.
+        with contextlib.suppress(OSError):
+            inodes.add(os.stat(f"{_SHM}/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}").st_ino)
         with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", errors="replace") as maps:
             inodes.update(int(line.split()[4]) for line in maps if f" {_SHM}/" in line)
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
