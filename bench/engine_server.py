@@ -19,6 +19,7 @@ import uvloop
 from aiohttp import web
 
 from bench.engine_model import BLOCK, HARDWARE, EngineModel, Sequence
+from bench.metronome import Metronome
 
 MODEL = "modelled"
 MAX_MODEL_LEN = 131_072
@@ -43,9 +44,10 @@ def _passage(block):
 
 
 @contextlib.contextmanager
-def engines(replicas=8, speedup=1, hardware="h100-8b"):
+def engines(replicas=8, speedup=1, hardware="h100-8b", pace=None):
     """Run this module in a process of its own, and give the replicas' URLs."""
     flags = [f"--replicas={replicas}", f"--speedup={speedup}", f"--hardware={hardware}"]
+    flags += [] if pace is None else [f"--pace={pace}"]
     command = [sys.executable, "-m", "bench.engine_server", *flags]
     with Popen(command, stdout=PIPE, text=True, cwd=Path(__file__).parents[1]) as process:
         try:
@@ -277,7 +279,10 @@ def _token_ids(prompt):
 async def _serve(options):
     urls = []
     for _ in range(options.replicas):
-        replica = Replica(Engine(HARDWARE[options.hardware], options.speedup))
+        if options.pace is None:
+            replica = Replica(Engine(HARDWARE[options.hardware], options.speedup))
+        else:
+            replica = Replica(Metronome(options.pace))
         runner = web.AppRunner(replica.app, access_log=None, handler_cancellation=True)
         await runner.setup()
         listener = socket.create_server(("127.0.0.1", 0))
@@ -292,5 +297,6 @@ if __name__ == "__main__":
     parser.add_argument("--replicas", type=int, default=8)
     parser.add_argument("--speedup", type=float, default=1, help="modelled seconds in a real one")
     parser.add_argument("--hardware", choices=HARDWARE, default="h100-8b")
+    parser.add_argument("--pace", type=float, help="tokens a second, in place of the model")
     with contextlib.suppress(KeyboardInterrupt):
         uvloop.run(_serve(parser.parse_args()))

@@ -26,12 +26,14 @@ VARIANTS = {
         "sized": "--policy cache_aware --max-tree-size {tree} --eviction-interval-secs 1",
         "balanced": "--policy cache_aware --balance-abs-threshold 16",
         "kv_aware": "--policy kv_aware",  # blind to the cache, unless engines publish KV events
+        "round_robin": "--policy round_robin",
     },
     "smg": {
         "cache_aware": "--policy cache_aware",
         "sized": "--policy cache_aware --max-tree-size {tree} --eviction-interval-secs 1",
         "sticky": "--policy cache_aware --disable-worker-overload-protection",
         "least_load": "--policy least_load",
+        "round_robin": "--policy round_robin",
     },
     "nginx": {"least_conn": "least_conn;", "round_robin": ""},
 }

@@ -54,6 +54,8 @@ def _draw(status: dict[str, Any]) -> RenderableType:
             table.add_row(*_cells(replica, [gpus[n] for n in replica["gpus"] if n in gpus]))
         parts += [Text.assemble((model["name"], "bold"), summary), table]
         for replica in replicas:
+            for warning in replica["warnings"]:
+                parts.append(Text(f"{replica['id']}: {Finding(**warning)}", style="yellow"))
             if failure := replica["last_failure"]:
                 story = printable(f"{replica['id']} last failed with {Finding(**failure)}")
                 parts.append(Text(story, style="dim" if replica["state"] == "ready" else "red"))

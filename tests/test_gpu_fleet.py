@@ -112,6 +112,7 @@ def test_the_pin_is_verified_after_the_start(launch, vllm, tmp_path):
     gate.touch()
     gateway.printed(r"m-0: bad-gpu-selection: .*\n.*is on GPU 2")
     gateway.printed("m-1: cpu-fallback: The engine holds no memory on GPU 1")
+    assert [warning["cause"] for warning in gateway.replica("m-1")["warnings"]] == ["cpu-fallback"]
 
 
 def test_a_healthy_engine_that_fell_back_to_the_cpu_is_not_served(launch, vllm, tmp_path):

@@ -8,7 +8,7 @@ import dataclasses
 import logging
 import signal
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import psutil
 
@@ -45,6 +45,7 @@ class LocalEngine:
     ) -> None:
         self.spec = spec
         self.probes = site.probes(endpoint)
+        self.warnings: Sequence[Finding] = ()
         self._site = site
         self._process = process
         self._ready_at: float | None = None
@@ -123,7 +124,8 @@ class LocalEngine:
         if self.spec.slot.gpus:
             inventory = await self._site.cards.refresh()
             pids = {member.pid for member in self._process.tree()}
-            for finding in check_pin(self.spec.slot.gpus, pids, inventory):
+            self.warnings = check_pin(self.spec.slot.gpus, pids, inventory)
+            for finding in self.warnings:
                 log.warning("%s: %s", self.spec.id, finding)
         await asyncio.Future()
 

@@ -18,6 +18,7 @@ log = logging.getLogger("dprouter")
 
 class RemoteEngine:
     pid = None
+    warnings = ()
 
     def __init__(self, spec: ReplicaSpec, site: Site) -> None:
         assert spec.url is not None

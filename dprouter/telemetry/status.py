@@ -37,5 +37,6 @@ def _describe(replica: Replica, meters: ReplicaMeters) -> dict[str, Any]:
         "kv_tokens": backend and backend.capacity.kv_tokens,
         "tokens_per_second": list(meters.throughput),
         "restarts": replica.restarts.total(),
+        "warnings": replica.engine.warnings if replica.engine else (),
         "last_failure": replica.last_failure,
     }

@@ -49,13 +49,14 @@ function showReplica(card, replica, gpus, peak) {
     ".outstanding": number(replica.outstanding_tokens),
     ".kv": replica.kv_tokens ? percent(replica.context_tokens / replica.kv_tokens) : "–",
     ".restarts": number(replica.restarts),
-    ".engine": facts(replica.engine, replica.pid && `pid ${replica.pid}`),
+    ".engine": facts(replica.engine, replica.url, replica.pid && `pid ${replica.pid}`),
   });
   drawSparkline(card.querySelector("svg"), history(replica), peak);
   const readings = replica.gpus.map((index) => gpus.find((g) => g.index === index) ?? { index });
   showGpus(card.querySelector(".gpus"), readings);
-  const label = down ? "Cause" : "Last failure";
-  showFailure(card.querySelector(".trouble"), replica.last_failure, down, label);
+  const trouble = card.querySelector(".trouble");
+  if (replica.warnings.length) showFailure(trouble, replica.warnings[0], true, "Warning");
+  else showFailure(trouble, replica.last_failure, down, down ? "Cause" : "Last failure");
 }
 
 const history = (replica) => replica.tokens_per_second.slice(-SPARKLINE_SECONDS);

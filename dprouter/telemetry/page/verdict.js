@@ -26,12 +26,14 @@ export function verdict({ models, rollout }) {
   const reasons = [
     ...unserved.map((model) => `No replica can serve ${model.name}.`),
     ...explain(absent),
+    ...replicas.flatMap(({ id, warnings }) => warnings.map(({ message }) => `${id}: ${message}`)),
   ];
   if (rollout.failure) reasons.push("The last rollout failed, so the old replicas stay.");
   else if (rollout.finished < rollout.wanted) reasons.push("A rollout is under way.");
 
   const total = count(replicas.length, "replica");
-  const tone = absent.some(isDown) ? "bad" : absent.length || rollout.failure ? "busy" : "good";
+  const isTroubled = absent.length || rollout.failure || replicas.some((r) => r.warnings.length);
+  const tone = absent.some(isDown) ? "bad" : isTroubled ? "busy" : "good";
   let headline = replicas.length === 1 ? "The replica is serving" : `All ${total} are serving`;
   if (absent.length) headline = `${replicas.length - absent.length} of ${total} serving`;
   return { tone, headline, reasons };

@@ -1,0 +1,98 @@
+"""dprouter alone, at rest and at its limits.
+
+python -m bench.footprint [--only idle busy open soak]
+"""
+
+import argparse
+import asyncio
+import contextlib
+import resource
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import uvloop
+
+from bench.clients import open_streams, send_requests
+from bench.cost import REPLICAS, allow_many_sockets, cpu_seconds, in_front, watch_streams
+from bench.engine_server import engines
+from tests.support.gateway import DPROUTER, Gateway, standin
+from tests.support.nvml import FakeNvml
+
+
+def megabytes(pids):
+    return sum(psutil.Process(pid).memory_full_info().pss for pid in pids) / 1e6
+
+
+def idle():
+    with tempfile.TemporaryDirectory() as folder:
+        config, env = {"models": [standin(gpus="all")]}, FakeNvml(Path(folder), REPLICAS).env
+        with contextlib.closing(Gateway(Path(folder, "gateway"), config, env=env)) as gateway:
+            gateway.ready()
+            time.sleep(5)
+            helpers = psutil.Process(gateway.process.pid).children()
+            pids = [gateway.process.pid, *(helper.pid for helper in helpers)]
+            before = cpu_seconds(pids)
+            time.sleep(20)
+            share = (cpu_seconds(pids) - before) / 20
+            print(f"Idle: {megabytes(pids):.0f} MB in {len(pids)} processes, {share:.2%} of a core")
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        subprocess.run([*DPROUTER, "--help"], stdout=subprocess.DEVNULL, check=True)
+        times.append(time.perf_counter() - began)
+    print(f"dprouter --help: {statistics.median(times):.2f} s")
+
+
+def _streams(count, pace, replicas):
+    def generated():
+        texts = (httpx.get(f"{url}/metrics", trust_env=False).text for url in urls)
+        lines = (line for text in texts for line in text.splitlines())
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:generation"))
+
+    async def measure(front, pids):
+        clients = await open_streams(front, count)
+        await asyncio.sleep(1)
+        for _ in range(2):
+            micros, rate = await watch_streams(clients, pids, 5)
+            behind = await asyncio.to_thread(generated) - sum(c.events - 1 for c in clients)
+            print(
+                f"{count:,} streams at {pace} a second: {rate:,.0f} tokens/s, {micros:.1f} µs each,"
+                f" {micros * rate / 1e6:.0%} of a core, {megabytes(pids):.0f} MB,"
+                f" {max(behind, 0) / count:.1f} tokens a stream on their way"
+            )
+        for client in clients:
+            client.transport.close()
+
+    with engines(replicas, pace=pace) as urls, in_front("dprouter", urls) as at:
+        uvloop.run(measure(*at))
+
+
+def busy():
+    _streams(2000, 50, replicas=8)
+
+
+def many_open():
+    """At the same number of tokens a second in all. A stream takes two descriptors."""
+    _streams(1000, 20, replicas=8)
+    _streams(min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - 100), 2, replicas=8)
+
+
+def soak():
+    with engines(REPLICAS, pace=0) as urls, in_front("dprouter", urls) as (front, pids):
+        for done in range(100_000, 500_001, 100_000):
+            uvloop.run(send_requests(front, iter(range(done - 100_000, done)), 1000))
+            print(f"After {done:,} requests: {megabytes(pids):.1f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    checks = {"idle": idle, "busy": busy, "open": many_open, "soak": soak}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=checks, default=list(checks))
+    allow_many_sockets()
+    for name in parser.parse_args().only:
+        checks[name]()
