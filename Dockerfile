@@ -9,7 +9,7 @@ ARG VLLM_TAG=v0.32.0
 FROM vllm/vllm-openai:${VLLM_TAG}
 
 COPY . /usr/src/dprouter
-RUN uv pip install --system --no-cache /usr/src/dprouter
+RUN uv pip install --system --no-cache '/usr/src/dprouter[kubernetes]'
 
 EXPOSE 8000
 ENTRYPOINT ["dprouter"]
