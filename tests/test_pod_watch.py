@@ -109,3 +109,16 @@ async def test_a_redirect_is_not_followed(play, caplog):
     requests, _ = await play(refusal(307, Location="/elsewhere"))
     assert requests[1].path == requests[0].path
     assert "redirect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("user_key", "reason"), [("user", "names no server"), ("usr", "Expected key user")]
+)
+async def test_a_bad_kubeconfig_is_refused_and_not_quoted(user_key, reason, tmp_path, monkeypatch):
+    path = tmp_path / "kubeconfig"
+    monkeypatch.setenv("KUBECONFIG", write_kubeconfig(path, {"sever": "misspelt"}, "s3cret"))
+    path.write_text(path.read_text().replace('"user": {', f'"{user_key}": {{'))
+    with pytest.raises(pod_api.ApiError, match=reason) as refused:
+        async with pod_api.connect(Pods(selector="a=b")):
+            pass
+    assert "s3cret" not in str(refused.value)

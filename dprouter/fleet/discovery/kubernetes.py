@@ -42,7 +42,7 @@ async def watch_pods(pods: Pods, found: Callable[[Sequence[str]], None]) -> None
                         log.info("Watching the pods with %s again", pods.selector)
                     was_watching, warned, pause = True, None, _FIRST_PAUSE
                     found(_urls(pods, known))
-        except Exception as error:  # a bad kubeconfig makes the library raise almost anything
+        except Exception as error:  # nothing may end the watch, and the library wraps no errors
             # Watches and tokens expire as a matter of course: only a failed fresh start is news.
             newly_forbidden = isinstance(error, Forbidden) and not isinstance(warned, Forbidden)
             if not was_watching and (not warned or newly_forbidden):

@@ -129,7 +129,7 @@ class PodApi:
 @contextlib.asynccontextmanager
 async def connect(pods: Pods) -> AsyncIterator[PodApi]:
     """Reads the credentials afresh, since they may have been rotated."""
-    settings = Configuration()
+    settings = Configuration(host="")  # the default is localhost
     async with asyncio.timeout(PATIENCE):  # a kubeconfig may run a credential plugin
         own_namespace = await _load_credentials(settings)
     settings.trust_env = False  # HTTPS_PROXY is there for the model hub
@@ -141,17 +141,29 @@ async def connect(pods: Pods) -> AsyncIterator[PodApi]:
 async def _load_credentials(settings: Configuration) -> str | None:
     """Return the namespace that comes with them."""
     if paths := os.environ.get("KUBECONFIG"):
-        if not any(Path(path).expanduser().is_file() for path in paths.split(os.pathsep)):
-            raise ApiError(f"KUBECONFIG is {paths}, which is not a file")
-        loader = await load_kube_config(paths, client_configuration=settings, persist_config=False)
-        context: Any = loader.current_context
-        return cast(str | None, context["context"].get("namespace"))
+        return await _load_kubeconfig(paths, settings)
     if "KUBERNETES_SERVICE_HOST" not in os.environ:
         raise ApiError("this is not a pod, and KUBECONFIG is not set")
     token, certificate = str(SERVICE_ACCOUNT / "token"), str(SERVICE_ACCOUNT / "ca.crt")
     load_incluster_config(settings, token_filename=token, cert_filename=certificate)
     namespace = SERVICE_ACCOUNT / "namespace"
     return namespace.read_text().strip() if namespace.exists() else None
+
+
+async def _load_kubeconfig(paths: str, settings: Configuration) -> str | None:
+    if not any(Path(path).expanduser().is_file() for path in paths.split(os.pathsep)):
+        raise ApiError(f"KUBECONFIG is {paths}, which is not a file")
+    try:
+        loader = await load_kube_config(paths, client_configuration=settings, persist_config=False)
+    except Exception as error:
+        reason = str(error).partition("/{")[0]  # what follows is a whole entry, with its token
+        raise ApiError(
+            f"the kubeconfig {paths} can't be used: {reason or 'an entry is empty'}"
+        ) from None
+    if not settings.host:
+        raise ApiError(f"the kubeconfig {paths} names no server")
+    context: Any = loader.current_context
+    return cast(str | None, context["context"].get("namespace"))
 
 
 def _no_redirects() -> aiohttp.TraceConfig:
