@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -48,6 +49,9 @@ def serve(load: Callable[[], Config], path: Path | None) -> int:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     reaction_to("unknown")  # reads the signatures now, while there are descriptors to spare
+    # What start-up made lives for ever, and requests leave few cycles, so collect seldom.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
     strays.adopt_orphans()
     with console_log(), claim_state_dir(config.state_dir, path) as state_dir:
         return uvloop.run(_serve(config, load, path, state_dir))

@@ -7,21 +7,15 @@ import functools
 import re
 import ssl
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
 
-from dprouter.fleet.box import OWN_ID, VIA, Box
+from dprouter.fleet.box import Box
 from dprouter.fleet.inquest import Inquest
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.profile import Profile
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-    tls: ssl.SSLContext | None
+from dprouter.upstream import Address
 
 
 @functools.cache
@@ -35,10 +29,8 @@ class Endpoint:
         tls = _trust(spec.entry.ca_file) if parts.scheme == "https" else None
         self.url = url
         self.address = Address(parts.hostname or "", parts.port or (443 if tls else 80), tls)
-        credentials = {"Authorization": f"Bearer {key}"} if key else {}
-        self.headers = credentials | {VIA: OWN_ID}  # for probes
-        named = {"Host": parts.netloc, **credentials}
-        self.header_lines = "".join(f"{name}: {value}\r\n" for name, value in named.items())
+        credentials = f"Authorization: Bearer {key}\r\n" if key else ""
+        self.header_lines = f"Host: {parts.netloc}\r\n{credentials}"
         self.base_path = parts.path
         self.spec = spec
         self.wire = spec.profile.wire
@@ -56,9 +48,11 @@ class Endpoint:
 
     def rename(self, reply: bytes) -> bytes:
         """Put the clients' name for the model in a reply, where the engine used another."""
-        if self.model == self.name and self.wire.takes_name:
-            return reply
-        return self._model_field.sub(self._public_model_field, reply)
+        return self._model_field.sub(self._public_model_field, reply) if self.renames else reply
+
+    @functools.cached_property
+    def renames(self) -> bool:
+        return self.model != self.name or not self.wire.takes_name
 
     @functools.cached_property
     def _model_field(self) -> re.Pattern[bytes]:

@@ -45,7 +45,7 @@ class HangWatch:
         try:
             while True:
                 patience = self._site.timeouts.hang
-                await asyncio.sleep(min(patience / 12, 1.0))
+                await asyncio.sleep(min(patience / 12, 1.0 if self._backend.leases else 2.5))
                 silence = self._silence()
                 if silence > patience * _PROBE_AFTER and (probe is None or probe.done()):
                     probe = asyncio.create_task(self._probe())

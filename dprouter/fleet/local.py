@@ -23,6 +23,7 @@ from dprouter.fleet.launch import make_launch
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.ports import port_block
 from dprouter.fleet.preflight import subject_of, waived
+from dprouter.fleet.probes import Probes
 from dprouter.fleet.process import EngineProcess, running
 from dprouter.fleet.racing import race
 from dprouter.fleet.site import Site
@@ -44,7 +45,7 @@ class LocalEngine:
         self, spec: ReplicaSpec, site: Site, process: EngineProcess, endpoint: Endpoint
     ) -> None:
         self.spec = spec
-        self.probes = site.probes(endpoint)
+        self.probes = Probes(endpoint)
         self.warnings: Sequence[Finding] = ()
         self._site = site
         self._process = process

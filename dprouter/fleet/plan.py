@@ -117,9 +117,9 @@ def make_plan(
 
 
 def remote_specs(entry: ModelEntry, urls: Sequence[str]) -> list[ReplicaSpec]:
-    """For discovered URLs. The reconciler gives each the first id that is free."""
+    """For discovered URLs. The reconciler adds a number to each id."""
     profile = _profile_for(entry, on_gpu=False)
-    return [ReplicaSpec(f"{_id_stem(entry)}-0", entry, profile, url=url) for url in urls]
+    return [ReplicaSpec(f"{_id_stem(entry)}-", entry, profile, url=url) for url in urls]
 
 
 def _id_stem(entry: ModelEntry) -> str:

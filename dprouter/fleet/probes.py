@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import errno
 import json
-import ssl
 from enum import Enum, auto
 from typing import Any
 
-import httpx
-
 from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet.endpoint import Endpoint
+from dprouter.fleet.fetch import NoAnswer, Reply, fetch
 
 _PREFILL_TIMEOUT = 30.0
 _HEALTH_TIMEOUT = 5.0
@@ -32,30 +30,12 @@ class Health(Enum):
     UNKNOWN = auto()  # we couldn't ask, or it turned us away as overloaded
 
 
-def is_out_of_descriptors(error: BaseException | None) -> bool:
-    while error:
-        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
-
-
-def make_client(tls: ssl.SSLContext | None) -> httpx.AsyncClient:
-    """Without `tls`, the client is for plain HTTP."""
-    # No proxy may see loopback calls, and a fresh connection can't be a stale one.
-    return httpx.AsyncClient(
-        transport=httpx.AsyncHTTPTransport(
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            verify=tls or False,
-        ),
-        trust_env=False,
-        timeout=_HEALTH_TIMEOUT,
-    )
+def is_out_of_descriptors(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 class Probes:
-    def __init__(self, client: httpx.AsyncClient, endpoint: Endpoint) -> None:
-        self._client = client
+    def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.last_answer = "no answer yet"
         self.working_path: str | None = None
@@ -66,24 +46,26 @@ class Probes:
         body = {"model": self.endpoint.name, **_REAL_REQUESTS[self.working_path]}
         return body | {"max_tokens": 64} if "max_tokens" in body else body
 
-    async def _ask(self, method: str, path: str, **options: Any) -> httpx.Response:
-        url, headers = self.endpoint.url + path, self.endpoint.headers
-        return await self._client.request(method, url, headers=headers, **options)
+    async def _ask(
+        self, path: str, body: Any = None, timeout: float | None = _HEALTH_TIMEOUT
+    ) -> Reply:
+        encoded = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        return await fetch(self.endpoint, path, encoded, timeout)
 
     async def health(self) -> Health:
         try:
-            reply = await self._ask("GET", self.endpoint.wire.health)
-        except httpx.ReadTimeout:
+            reply = await self._ask(self.endpoint.wire.health)
+        except NoAnswer:
             self.last_answer = f"no answer to a health check in {_HEALTH_TIMEOUT:g} s"
             return Health.LATE
-        except httpx.HTTPError as error:
+        except OSError as error:
             self.last_answer = f"no connection to {self.endpoint.url}: {error or 'timed out'}"
             return Health.UNKNOWN if is_out_of_descriptors(error) else Health.UNWELL
-        self.last_answer = f"{self.endpoint.wire.health} answered {reply.status_code}"
-        if reply.status_code == 508:
+        self.last_answer = f"{self.endpoint.wire.health} answered {reply.status}"
+        if reply.status == 508:
             self.last_answer = "that URL leads back to this gateway, which would be a routing loop"
         # A server with no such route has still answered.
-        return Health.WELL if reply.status_code < 500 else Health.UNWELL
+        return Health.WELL if reply.status < 500 else Health.UNWELL
 
     async def one_token(self, timeout: float | None) -> Health:
         """Make a real request, of the kind that the warm-up found to work."""
@@ -91,15 +73,15 @@ class Probes:
             return await self.health()
         body = {"model": self.endpoint.model, **_REAL_REQUESTS[self.working_path]}
         try:
-            reply = await self._ask("POST", self.working_path, json=body, timeout=timeout)
-        except httpx.TimeoutException:
+            reply = await self._ask(self.working_path, body, timeout=timeout)
+        except NoAnswer:
             return Health.LATE
-        except httpx.HTTPError as error:
+        except OSError as error:
             return Health.UNKNOWN if is_out_of_descriptors(error) else Health.UNWELL
-        self.last_answer = f"a one-token request got {reply.status_code}: {reply.text[:300]}"
-        if reply.status_code in (429, 503):
+        self.last_answer = f"a one-token request got {reply.status}: {reply.text[:300]}"
+        if reply.status in (429, 503):
             return Health.UNKNOWN
-        return Health.UNWELL if reply.is_server_error else Health.WELL
+        return Health.UNWELL if reply.status >= 500 else Health.WELL
 
     async def count_tokens(self, text: str) -> int | None:
         if (path := self.endpoint.wire.tokenize) is None:
@@ -107,24 +89,24 @@ class Probes:
         # Engines differ on the field's name, and each ignores the other.
         body = {"model": self.endpoint.model, "prompt": text, "content": text}
         try:
-            reply = await self._ask("POST", path, json=body | {"add_special_tokens": False})
+            reply = await self._ask(path, body | {"add_special_tokens": False})
             counted = reply.json()
             return int(counted.get("count") or len(counted["tokens"]))
-        except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError):
+        except (OSError, NoAnswer, ValueError, LookupError, TypeError, AttributeError):
             return None
 
     async def count_prompt(self, path: str, body: bytes) -> int | None:
         """Make a request for its `usage` alone: no other count includes the chat template."""
         try:
-            reply = await self._ask("POST", path, json=json.loads(body), timeout=_PREFILL_TIMEOUT)
+            reply = await self._ask(path, body, timeout=_PREFILL_TIMEOUT)
             return int(reply.json()["usage"]["prompt_tokens"])
-        except (httpx.HTTPError, ValueError, LookupError, TypeError):
+        except (OSError, NoAnswer, ValueError, LookupError, TypeError):
             return None
 
     async def get_json(self, path: str) -> Any:
         try:
-            return (await self._ask("GET", path)).json()
-        except (httpx.HTTPError, ValueError):
+            return (await self._ask(path)).json()
+        except (OSError, NoAnswer, ValueError):
             return None
 
     async def listed_models(self) -> dict[str, dict[str, Any]]:
@@ -145,8 +127,10 @@ class Probes:
 
     async def metrics(self) -> str:
         try:
-            reply = await self._ask("GET", "/metrics", follow_redirects=True)
-        except httpx.HTTPError:
+            reply = await self._ask("/metrics")
+            if reply.status in (307, 308):  # to where some servers mount it
+                reply = await self._ask("/metrics/")
+        except (OSError, NoAnswer):
             return ""
         return reply.text if reply.is_success else ""
 
@@ -156,8 +140,8 @@ class Probes:
         for path, fields in _REAL_REQUESTS.items():
             body = {"model": self.endpoint.model, **fields}
             try:
-                reply = await self._ask("POST", path, json=body, timeout=None)
-            except httpx.HTTPError as error:
+                reply = await self._ask(path, body, timeout=None)
+            except OSError as error:
                 self.last_answer = f"the warm-up request failed: {error}"
                 return False
             if reply.is_success:
@@ -166,8 +150,8 @@ class Probes:
             refusals.append(reply)
 
         first = refusals[0]
-        self.last_answer = f"the warm-up request got {first.status_code}: {first.text[:300]}"
-        statuses = {reply.status_code for reply in refusals}
+        self.last_answer = f"the warm-up request got {first.status}: {first.text[:300]}"
+        statuses = {reply.status for reply in refusals}
         if any(status == 429 or (status >= 500 and status != 501) for status in statuses):
             return False
         if statuses <= {404, 501} and self.endpoint.model in await self.listed_models():

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from dprouter.config import Config
 from dprouter.diagnosis.finding import Finding, Problem
@@ -35,6 +37,7 @@ class Reconciler:
         self.progress = Progress()
         self.discovery = Discovery(self._apply_discovered)
         self._fleet = fleet
+        self._numbers: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
         self._plan: Sequence[ReplicaSpec] = ()
         self._has_news = asyncio.Event()
 
@@ -65,7 +68,13 @@ class Reconciler:
 
     def _apply_discovered(self, specs: Sequence[ReplicaSpec]) -> None:
         """URLs only come and go, so they need not wait for a rollout."""
-        changes = self._compare(specs, discovered=True)
+        # Ids are not used again, or one pod's metrics and stored responses would pass to another.
+        known = {replica.spec.url: replica.spec.id for replica in self._fleet.staying}
+        numbered = [
+            replace(spec, id=known.get(spec.url) or f"{spec.id}{next(self._numbers[spec.id])}")
+            for spec in specs
+        ]
+        changes = self._compare(numbered, discovered=True)
         self._keep_and_add(changes)
         for replica in changes.removed:
             self._fleet.retire(replica)

@@ -9,8 +9,7 @@ from dprouter.diagnosis.finding import Finding
 from dprouter.fleet.box import box_in
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.plan import ReplicaSpec
-from dprouter.fleet.probes import Health
-from dprouter.fleet.site import Site
+from dprouter.fleet.probes import Health, Probes
 from dprouter.fleet.startup import until_warm
 
 log = logging.getLogger("dprouter")
@@ -20,10 +19,10 @@ class RemoteEngine:
     pid = None
     warnings = ()
 
-    def __init__(self, spec: ReplicaSpec, site: Site) -> None:
+    def __init__(self, spec: ReplicaSpec) -> None:
         assert spec.url is not None
         self.spec = spec
-        self.probes = site.probes(Endpoint(spec, spec.url, spec.entry.name, spec.entry.api_key))
+        self.probes = Probes(Endpoint(spec, spec.url, spec.entry.name, spec.entry.api_key))
 
     async def start(self) -> None:
         if await self.probes.health() is not Health.WELL:

@@ -32,7 +32,7 @@ async def ready_engine(
 ) -> AsyncIterator[Engine]:
     engine: Engine
     if spec.url:
-        on_launch(engine := RemoteEngine(spec, site))
+        on_launch(engine := RemoteEngine(spec))
         await engine.start()
         yield engine
         return

@@ -20,8 +20,8 @@ from dprouter.gateway.pacer import Pacer
 from dprouter.gateway.routes import Api
 from dprouter.gateway.sent import Sent
 from dprouter.gateway.splice import Splice
-from dprouter.gateway.upstream import Connection, Upstreams
 from dprouter.routing.ledger import Lease
+from dprouter.upstream import Connection, Upstreams
 
 
 class Attempt:
@@ -39,7 +39,7 @@ class Attempt:
         self._sent = sent
         self._pacer = pacer
         self._loop = asyncio.get_running_loop()
-        self._wake = asyncio.Event()
+        self._news: asyncio.Future[None] | None = None
         self._status = 0
         self._reply_headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
@@ -90,10 +90,11 @@ class Attempt:
             connection.send(request, self)
             self.was_delivered = True
             while self._whole is None:
-                await self._wake.wait()
-                self._wake.clear()
                 if self._client_behind:
                     await self._catch_up()
+                else:
+                    self._news = self._loop.create_future()
+                    await self._news
         finally:
             connection.cancel(self)
 
@@ -170,27 +171,32 @@ class Attempt:
                 self.on_response_id(self._events.response_id)
         lease.progress(events.count(b"\n\n"), now)
 
-        events = self._endpoint.rename(events)
+        if self._endpoint.renames:
+            events = self._endpoint.rename(events)
         if self._splice and not (events := self._splice.feed(events)):
             return
         self._sent.add(events)
         if not self._client.write(events):
             self._wait_for_client()
-        elif self._pacer.should_pause():
+        elif self._pacer.should_pause(now):
             self._connection.pause()
-            self._pacer.resume_soon(self._resume)
+            self._pacer.resume_later(self._resume, now)
         if self._splice and self._splice.stopped:
             self._hang_up()
 
     def on_end(self, *, whole: bool) -> None:
         self._whole = whole
-        self._wake.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)
 
     def _wait_for_client(self) -> None:
         if self._client.response is not None:
             self._connection.pause()
         self._client_behind = True
-        self._wake.set()
+        self._wake()
 
     def _resume(self) -> None:
         if self._whole is None and not self._client_behind:

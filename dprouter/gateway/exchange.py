@@ -14,6 +14,7 @@ from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.inquest import Suspect
 from dprouter.fleet.plan import ReplicaSpec
+from dprouter.fleet.probes import Probes
 from dprouter.gateway import resume
 from dprouter.gateway.accounts import settle
 from dprouter.gateway.attempt import Attempt
@@ -26,10 +27,10 @@ from dprouter.gateway.routes import Api
 from dprouter.gateway.sent import Sent, TextBudget
 from dprouter.gateway.splice import Splice
 from dprouter.gateway.stored import Holder, StoredResponses
-from dprouter.gateway.upstream import Upstreams
 from dprouter.gateway.waiting import WaitingRoom
 from dprouter.routing.ledger import Backend, Lease
 from dprouter.telemetry.meters import Meters
+from dprouter.upstream import Upstreams
 
 _CLIENT_LEFT = 499
 _MAX_FRUITLESS_ATTEMPTS = 6  # in a row, among those that reached an engine
@@ -127,8 +128,7 @@ class Exchange:
         return None
 
     async def _count_tokens(self, text: str, endpoint: Endpoint | None) -> int:
-        probes = self._services.fleet.site.probes
-        counted = await probes(endpoint).count_tokens(text) if endpoint and text else None
+        counted = await Probes(endpoint).count_tokens(text) if endpoint and text else None
         return counted or resume.guess_tokens(self._call, text, self._sent.text_events)
 
     async def _send_own_usage(self, broken: Backend[Endpoint] | None) -> None:
@@ -142,7 +142,7 @@ class Exchange:
     async def _count_prompt(self, endpoint: Endpoint | None) -> int:
         if endpoint is None:
             return self._prompt_tokens
-        probes = self._services.fleet.site.probes(endpoint)
+        probes = Probes(endpoint)
         body = resume.one_token_of(self._call, endpoint)
         return await probes.count_prompt(self._call.route.path, body) or self._prompt_tokens
 

@@ -1,7 +1,8 @@
 """Merges a stream's writes while the gateway is busy.
 
 Relaying a token costs mostly system calls. A stream whose reads pause for a moment delivers
-several tokens for the price of one. An idle gateway never pauses, so token gaps stay true.
+several tokens for the price of one. The pause is as short as the load allows, and a gateway with
+time to spare makes none, so token gaps stay true.
 """
 
 from __future__ import annotations
@@ -10,42 +11,45 @@ import asyncio
 import time
 from collections.abc import Callable
 
-_PAUSE = 0.025
-_WRITES_PER_SAMPLE = 1000
-# Shares of one core. Merging lowers the load, so it must stop well below where it starts.
-_START_MERGING = 0.5
-_STOP_MERGING = 0.15
+# Shares of one core.
+_BUSY = 0.4
+_RELAXED = 0.25
+# Seconds. A pause shorter than two tokens merges nothing, and still costs its own system calls.
+_SHORTEST_PAUSE = 0.05
+_LONGEST_PAUSE = 0.25
+_SAMPLE_INTERVAL = 0.2
+_BATCH = 0.005  # streams that are due within this of each other share a timer
 
 
 class Pacer:
     def __init__(self) -> None:
-        self._merging = False
-        self._writes_left = _WRITES_PER_SAMPLE
-        self._sampled = (time.monotonic(), time.thread_time())
-        self._paused: list[Callable[[], None]] = []
+        self._pause = 0.0
+        self._sampled_at = self._cpu = 0.0
+        self._batch: list[Callable[[], None]] = []
+        self._batch_closes = 0.0
 
-    def should_pause(self) -> bool:
-        """Count a write, and say whether its stream should now rest."""
-        self._writes_left -= 1
-        if self._writes_left <= 0:
-            self._sample_load()
-        return self._merging
+    def should_pause(self, now: float) -> bool:
+        if now - self._sampled_at > _SAMPLE_INTERVAL:
+            self._adapt(now)
+        return self._pause > 0
 
-    def resume_soon(self, resume: Callable[[], None]) -> None:
-        if not self._paused:
-            asyncio.get_running_loop().call_later(_PAUSE, self._resume_all)
-        self._paused.append(resume)
+    def resume_later(self, resume: Callable[[], None], now: float) -> None:
+        if now > self._batch_closes or not self._batch:
+            self._batch, self._batch_closes = [], now + _BATCH
+            asyncio.get_running_loop().call_later(self._pause, _call_each, self._batch)
+        self._batch.append(resume)
 
-    def _resume_all(self) -> None:
-        paused, self._paused = self._paused, []
-        for resume in paused:
-            resume()
-        if time.monotonic() - self._sampled[0] > 1:
-            self._sample_load()
+    def _adapt(self, now: float) -> None:
+        cpu, elapsed = time.thread_time(), now - self._sampled_at
+        load = (cpu - self._cpu) / elapsed
+        self._sampled_at, self._cpu = now, cpu
+        if load > _BUSY:
+            self._pause = min(max(self._pause * 1.3, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        elif load < _RELAXED:
+            shorter = self._pause / 1.3
+            self._pause = shorter if shorter >= _SHORTEST_PAUSE and elapsed < 1 else 0.0
 
-    def _sample_load(self) -> None:
-        wall, cpu = time.monotonic(), time.thread_time()
-        load = (cpu - self._sampled[1]) / (wall - self._sampled[0])
-        self._merging = load > (_STOP_MERGING if self._merging else _START_MERGING)
-        self._sampled = (wall, cpu)
-        self._writes_left = _WRITES_PER_SAMPLE
+
+def _call_each(callbacks: list[Callable[[], None]]) -> None:
+    while callbacks:
+        callbacks.pop()()

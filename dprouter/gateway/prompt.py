@@ -67,7 +67,7 @@ def read_prompt(body: Body, fields: Sequence[str]) -> Prompt:
 
     text, payloads = _digest_media(text, tool_bytes)
     content = text[tool_bytes:]
-    media = max(payloads, len(_MEDIA_PART.findall(content[-_MEDIA_PART_REACH:])))
+    media = max(payloads, len(_MEDIA_PART.findall(content, len(content) - _MEDIA_PART_REACH)))
     sample, scale = _sample(content)
     count = sample.translate(_CLASSES).count
     non_ascii = not sample.isascii()

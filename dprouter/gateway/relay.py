@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from typing import Any
 
 from aiohttp import web
 
@@ -20,19 +21,31 @@ from dprouter.telemetry.meters import Meters
 class Relay:
     def __init__(self, fleet: Fleet, meters: Meters) -> None:
         self._services = Services(fleet, meters, WaitingRoom(fleet))
-        self.stored = self._services.stored
-        self._open_calls: set[asyncio.Timeout] = set()
+        self._open_calls: set[asyncio.Task[Any]] = set()
         self._streams: set[ClientStream] = set()
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._is_closing = False
+        self.stored = self._services.stored
         self.admitting = True
 
     async def answer(self, request: web.BaseRequest, call: Call) -> web.StreamResponse:
         if not self.admitting:
             raise _shutting_down()
         client = ClientStream(request, call.id, self._services.fleet.config.cors_origins)
+        task = asyncio.current_task()
+        assert task is not None
+        self._open_calls.add(task)
+        if call.stream:
+            self._streams.add(client)
         try:
-            response = await self._until_cut_off(call, client)
+            try:
+                response = await Exchange(call, client, self._services).run()
+            except asyncio.CancelledError:
+                if not self._is_closing or task.uncancel():  # else the cancelling was ours alone
+                    raise
+                raise _shutting_down() from None
+            finally:
+                self._open_calls.remove(task)
+                self._streams.discard(client)
         except ApiError as error:
             if client.response is None:
                 raise
@@ -53,32 +66,16 @@ class Relay:
     async def drain(self) -> None:
         """Stop admitting, and wait for the open calls to end."""
         self.admitting = False
-        await self._idle.wait()
+        while self._open_calls:
+            await asyncio.sleep(0.02)
 
     async def close(self) -> None:
         """End the open calls now, each with an error that says why."""
-        self.admitting = False
-        for deadline in self._open_calls:
-            deadline.reschedule(0)
-        await self._idle.wait()
+        self._is_closing = True
+        for task in self._open_calls:
+            task.cancel()
+        await self.drain()
         self._services.upstreams.close()
-
-    async def _until_cut_off(self, call: Call, client: ClientStream) -> web.Response | None:
-        deadline = asyncio.timeout(None)
-        self._open_calls.add(deadline)
-        if call.stream:
-            self._streams.add(client)
-        self._idle.clear()
-        try:
-            async with deadline:
-                return await Exchange(call, client, self._services).run()
-        except TimeoutError:
-            raise _shutting_down() from None
-        finally:
-            self._open_calls.remove(deadline)
-            self._streams.discard(client)
-            if not self._open_calls:
-                self._idle.set()
 
 
 def _shutting_down() -> ApiError:

@@ -20,6 +20,10 @@ def print_plan(
     config: Config, plan: list[ReplicaSpec], remarks: list[Finding], state_dir: Path
 ) -> None:
     rows = [(s.id, s.where, s.profile.name, s.entry.model or s.entry.name) for s in plan]
+    for entry in config.models:
+        if source := entry.discover:
+            where = f"pods with {source.kubernetes.selector}" if source.kubernetes else source.file
+            rows.append((entry.name, str(where), entry.engine, entry.model or ""))
     widths = [max((len(row[column]) for row in rows), default=0) for column in range(4)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     log.info("Plan:\n  %s", "\n  ".join([*lines, f"Logs are in {state_dir / 'logs'}"]))

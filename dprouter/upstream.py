@@ -1,19 +1,24 @@
-"""A thin HTTP/1.1 client for the relay. A general one costs two to six times as much per token."""
+"""A thin HTTP/1.1 client for engines. A general one costs two to six times as much per token."""
 
 from __future__ import annotations
 
 import asyncio
+import ssl
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import httptools
-
-from dprouter.fleet.endpoint import Address
 
 _CONNECT_TIMEOUT = 10.0
 # Engines close an idle connection after 5 s. Leaving first avoids most races with that.
 _MAX_IDLE = 4.0
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    tls: ssl.SSLContext | None
 
 
 class Listener(Protocol):
