@@ -77,8 +77,8 @@ def busy():
 
 
 def many_open():
-    """At the same number of tokens a second in all. A stream takes two descriptors."""
-    _streams(1000, 20, replicas=8)
+    """At one pace for each stream, too slow to merge. A stream takes two descriptors."""
+    _streams(1000, 2, replicas=8)
     _streams(min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - 100), 2, replicas=8)
 
 

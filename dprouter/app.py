@@ -90,13 +90,11 @@ async def _serve(
         )
         admin = AdminApi(fleet, relay, meters, access, reconciler.progress, reloader.reload)
 
-        def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-            stack.callback((task := asyncio.create_task(work)).cancel)
-            return task
+        def in_background(work: Coroutine[Any, Any, None]) -> None:
+            stack.callback(asyncio.create_task(work).cancel)
 
         stack.push_async_callback(reconciler.discovery.aclose)
         reconciler.want(config, plan)
-        reconciling = in_background(reconciler.run())
         stack.callback(meters.access_log.close)
         in_background(meters.sample())
         in_background(relay.keep_streams_alive())
@@ -112,13 +110,9 @@ async def _serve(
 
         hopeless = fleet.until(lambda: fleet.is_hopeless)
         await race(
-            signals.stop.wait(), hopeless, reloader.on_every(signals.reload), _watch(reconciling)
+            signals.stop.wait(), hopeless, reloader.on_every(signals.reload), reconciler.run()
         )
         return await _shut_down(fleet, relay, signals)
-
-
-async def _watch(task: asyncio.Task[None]) -> None:
-    await task
 
 
 async def _shut_down(fleet: Fleet, relay: Relay, signals: _Signals) -> int:

@@ -82,6 +82,7 @@ class Gateway:
                 if replica["state"] == "ready":
                     return
             time.sleep(_POLL)
+        raise InstanceError(f"{id} has been removed.")
 
     def read_log(self, id: str, lines: int, *, follow: bool) -> Iterator[str]:
         path = f"/admin/replicas/{quote(id, safe='')}/log"

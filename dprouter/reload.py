@@ -46,7 +46,7 @@ class Reloader:
         async with self._one_at_a_time:
             try:
                 return await self._apply(await asyncio.to_thread(self._load))
-            except (ConfigError, Problem) as error:
+            except (ConfigError, Problem, OSError) as error:
                 log.error("Not reloaded: %s", error)
                 raise ConfigError(str(error)) from None
 

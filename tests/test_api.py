@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.gateway import HELLO, standin
+from tests.support.gateway import HELLO, http, standin
 
 
 def test_listed_routes_are_forwarded_and_accounted(serve):
@@ -56,6 +56,7 @@ def test_a_responses_follow_ups_go_to_the_replica_that_holds_it(serve, stream):
             id = client.responses.create(model="m", input="b", previous_response_id=id).id
         with pytest.raises(openai.NotFoundError):
             stranger.responses.retrieve(id)
+        assert http.head(f"{gateway.url}/v1/responses/{id}", headers=gateway.headers).is_success
         client.responses.delete(id)
 
 

@@ -123,3 +123,23 @@ def test_drain_waits_for_open_streams_and_restart_brings_the_replica_back(serve)
     assert gateway.command("restart", id).returncode == 0
     assert gateway.states() == ["ready", "ready"]
     assert "m-0, m-1" in gateway.command("drain", "m-7").stderr
+
+
+def test_a_mistyped_model_whose_name_changes_with_it_is_rolled_back(serve, tmp_path):
+    (tmp_path / "crash").write_text("OSError: You are trying to access a gated repo.")
+    gateway = serve(standin(replicas=2))
+    assert (
+        reload(gateway, standin("--crash-while", tmp_path / "crash", name="typo")).returncode == 1
+    )
+    assert pids(gateway.ready()).keys() == {"m-0", "m-1"}
+    assert gateway.chat().status_code == 200
+
+
+def test_a_waiting_replica_does_not_take_the_card_of_one_that_restarts(launch, vllm, tmp_path):
+    entry = vllm | {"replicas": 2}
+    gateway = launch(entry, options={"env": FakeNvml(tmp_path, 1).env}).listening()
+    until(lambda: sorted(gateway.states()) == ["ready", "waiting"])
+    (id,) = (replica["id"] for replica in gateway.replicas() if replica["gpus"])
+    assert gateway.command("restart", id).returncode == 0
+    assert reload(gateway, entry | {"env": {"VERSION": 2}}).returncode == 0
+    assert gateway.engine(id)["env"]["VERSION"] == "2"

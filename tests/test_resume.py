@@ -163,3 +163,11 @@ def test_kept_text_is_capped_and_given_back():
     assert "too long" in second.obstacle
     first.forget()
     assert budget.left == 50_000
+
+
+def test_a_stream_that_breaks_every_engine_is_given_up(serve):
+    with serve(standin(replicas=2)).stream(
+        max_tokens=500, standin={"fault": [1, "error"]}
+    ) as reply:
+        *events, last = events_of(reply.iter_lines())
+    assert (text_of(events), "error" in last) == (answer(HELLO, 11), True)

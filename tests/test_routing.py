@@ -82,6 +82,13 @@ def test_a_long_prompt_goes_only_where_it_fits():
     assert decoding(pool, demand(prompt(0, 400))).backend.id == "0"
 
 
+def test_a_request_that_no_cache_could_hold_blocks_nobody():
+    pool = pool_of({"kv_tokens": 10_000})
+    decoding(pool, Demand(100, 100))
+    assert decoding(pool, Demand(10, 256, answers=1024))
+    assert decoding(pool, Demand(50_000, 100))
+
+
 def test_an_unstreamed_prefill_is_released_by_the_clock():
     pool = pool_of({})
     backend = pool.acquire(demand(prompt(0, 40_000), streams=False), LATER).backend

@@ -64,6 +64,15 @@ def test_a_box_that_is_shutting_down_finishes_what_cannot_be_moved(serve):
         assert text_of(events_of(reply.iter_lines())) == answer(HELLO, 16)
 
 
+def test_a_boxs_refusal_is_retried_elsewhere_in_anthropics_shape_too(serve):
+    full = serve(standin(max_concurrency=1), queue={"max_requests": 0})
+    front = serve(over(full, serve(standin()), policy="round_robin"))
+    with full.stream(standin={"hold_at": 1}):
+        replies = [front.post("/v1/messages", json={"messages": HELLO}) for _ in range(2)]
+    assert [reply.status_code for reply in replies] == [200, 200]
+    assert full.metric("dprouter_refusals_total", reason="queue_full") >= 1
+
+
 def test_retries_do_not_multiply_across_tiers(serve):
     boxes = [serve(standin(replicas=2)) for _ in range(2)]
     assert serve(over(*boxes)).chat(standin={"fault": [0, "error"]}).status_code == 500

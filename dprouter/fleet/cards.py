@@ -42,6 +42,7 @@ class Cards:
         self._reading = asyncio.Lock()
         self._users: dict[str, tuple[Slot, float]] = {}  # by replica: its cards, and its share
         self._claims: dict[str, socket.socket] = {}
+        self._kept: dict[str, str] = {}  # by UUID, the replica that is about to come for it
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._freed = asyncio.Event()
         self.retired: dict[str, Finding] = {}
@@ -77,13 +78,22 @@ class Cards:
             inventory = await self.refresh()
             slot = self._free_slot(spec, inventory)
             if slot and self._book(spec, slot):
+                self.stop_keeping(spec.id)
                 return slot
             self.release(spec.id)  # another dprouter was quicker
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._freed.wait(), pause)
             pause = 0.5 if self._freed.is_set() else min(pause * 1.2, _LONGEST_POLL)
         self._book(spec, spec.slot)
+        self.stop_keeping(spec.id)
         return spec.slot
+
+    def keep_for(self, replica: str, gpus: Iterable[Gpu]) -> None:
+        """Hold cards through a restart, or a replica that is waiting would take them."""
+        self._kept |= {gpu.uuid: replica for gpu in gpus}
+
+    def stop_keeping(self, replica: str) -> None:
+        self._kept = {uuid: owner for uuid, owner in self._kept.items() if owner != replica}
 
     def release(self, replica: str) -> None:
         if self._users.pop(replica, None):
@@ -100,10 +110,10 @@ class Cards:
     def is_retired(self, gpus: Iterable[Gpu]) -> bool:
         return any(gpu.uuid in self.retired for gpu in gpus)
 
-    def restore(self, gpus: Iterable[Gpu]) -> None:
-        """Put cards back in service, because an operator says so."""
-        for gpu in gpus:
-            self.retired.pop(gpu.uuid, None)
+    def restore(self, own: Iterable[Gpu]) -> None:
+        """An operator has asked for a restart: of a replica's own cards, and of any unnamed one."""
+        for uuid in {gpu.uuid for gpu in own} | (self.retired.keys() - self.named):
+            self.retired.pop(uuid, None)
         self._freed.set()
 
     @contextlib.asynccontextmanager
@@ -132,6 +142,7 @@ class Cards:
     def _free_slot(self, spec: ReplicaSpec, inventory: Inventory) -> Slot | None:
         unclaimed = (gpu for gpu in inventory.gpus if gpu.uuid not in self._claims)
         off_limits = self.named | self.retired.keys() | claimed_elsewhere(unclaimed)
+        off_limits |= {uuid for uuid, owner in self._kept.items() if owner != spec.id}
         taken: defaultdict[str, float] = defaultdict(float, dict.fromkeys(off_limits, 1.0))
         for slot, share in self._users.values():
             for gpu in slot.gpus:

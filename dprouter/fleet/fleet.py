@@ -63,6 +63,7 @@ class Fleet:
             self._leaving.remove(replica)
             if self.replicas.get(replica.spec.id) is replica:
                 del self.replicas[replica.spec.id]
+                self.site.cards.stop_keeping(replica.spec.id)
         self.site.replica_count = len(self.replicas)
         self._drop_empty_pools()
         self._note_change()
@@ -87,6 +88,8 @@ class Fleet:
         async def carry_out() -> None:
             with self.changing([replica.spec] if restart else []):
                 async with replica.control:
+                    if restart:
+                        self.site.cards.keep_for(replica.spec.id, replica.gpus)
                     await replica.drain()
                     if restart and self._is_current(replica):
                         self.site.cards.restore(replica.last_gpus)
@@ -135,6 +138,10 @@ class Fleet:
 
     def replicas_of(self, name: str) -> list[Replica]:
         return [r for r in self.replicas.values() if r.spec.entry.name == name]
+
+    @property
+    def leaving(self) -> list[Replica]:
+        return list(self._leaving)
 
     @property
     def staying(self) -> list[Replica]:

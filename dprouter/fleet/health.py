@@ -17,7 +17,7 @@ from dprouter.routing.ledger import Backend
 
 Engine = LocalEngine | RemoteEngine
 
-_INTERVAL = 3.0
+_INTERVAL = 4.0
 _RECHECK = 0.4
 _MAX_REFUSALS = 4
 _FAULTS_IN_A_ROW = 5

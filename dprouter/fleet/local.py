@@ -82,7 +82,7 @@ class LocalEngine:
         """Whether its processes have been busy since the last time that this was asked."""
         (then, used_then), now, used = self._cpu_sample, time.monotonic(), 0.0
         for member in self._process.tree():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 used += sum(member.cpu_times()[:2])
         self._cpu_sample = (now, used)
         return used - used_then > _BUSY * (now - then)
@@ -95,7 +95,7 @@ class LocalEngine:
             status = self._process.exit.result()
             # With no word of why, the death of a child that ends it cleanly was a kill too.
             return -status in _POLITE_SIGNALS or (status == 0 and not failure.evidence)
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             return any(member.status() == psutil.STATUS_STOPPED for member in self._process.tree())
         return False
 

@@ -61,7 +61,7 @@ class EngineProcess:
     def tree(self) -> list[psutil.Process]:
         try:
             return psutil.Process(self._guardian.pid).children(recursive=True)
-        except psutil.Error:
+        except (psutil.Error, OSError):
             return []
 
     def tell(self, order: str) -> None:

@@ -16,6 +16,7 @@ from dprouter.fleet.discovery import Discovery
 from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.local import prepare
 from dprouter.fleet.plan import ReplicaSpec
+from dprouter.fleet.racing import race
 from dprouter.fleet.replica import Replica
 from dprouter.fleet.rollout import Changes, Replacement, compare, named_cards
 from dprouter.fleet.states import State
@@ -96,13 +97,15 @@ class Reconciler:
 
     async def _move_to(self, plan: Sequence[ReplicaSpec]) -> None:
         fleet = self._fleet
+        wanted = named_cards(plan)
+        await fleet.until(lambda: wanted.isdisjoint(g.uuid for r in fleet.leaving for g in r.gpus))
         changes = self._compare(plan, discovered=False)
         fleet.site.cards.named |= named_cards(plan)
         fleet.site.preflight.expect(changes.added)
         self._keep_and_add(changes)
 
         # A pool that is being replaced keeps its surplus until the new version has proved itself.
-        changing = {step.new.entry.name for step in changes.replaced}
+        changing = {r.spec.entry.name for step in changes.replaced for r in step.old}
         for replica in changes.removed:
             if replica.spec.entry.name not in changing:
                 fleet.retire(replica)
@@ -110,12 +113,17 @@ class Reconciler:
             if self._has_news.is_set():
                 return
             await self._replace(step)
-        for replica in changes.removed:
+        for replica in () if self._has_news.is_set() else changes.removed:
             fleet.retire(replica)
 
     async def _replace(self, step: Replacement) -> None:
         fleet = self._fleet
-        await prepare(step.new, fleet.site)  # a download or a plain mistake should cost no capacity
+        # A download or a plain mistake should cost no capacity.
+        await race(prepare(step.new, fleet.site), self._has_news.wait())
+        if self._has_news.is_set():
+            return
+        cards = [gpu for replica in step.old for gpu in replica.gpus]
+        fleet.site.cards.keep_for(step.new.id, cards)
         log.info(
             "%s: replacing %s", step.new.id, ", ".join(r.spec.id for r in step.old) or "nothing"
         )
@@ -128,9 +136,11 @@ class Reconciler:
                 if not (had_to_wait and step.new.slot.floating):
                     await self._until_ready(new)
             except Problem as problem:
+                fleet.site.cards.keep_for(new.spec.id, cards)
                 await fleet.take_out(new)
                 for replica in step.old:
                     back = fleet.add(replica.spec, succeeding=[replica])
+                    fleet.site.cards.keep_for(back.spec.id, replica.last_gpus)
                     back.last_failure = problem.finding
                     back.start()
                 raise

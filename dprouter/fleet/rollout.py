@@ -42,7 +42,7 @@ def compare(replicas: Sequence[Replica], plan: Sequence[ReplicaSpec], taken: set
             new.append(spec)
 
     for spec in new:
-        leaving = _in_the_way(spec, old, list(changes.kept)) or _predecessor(spec, old, named)
+        leaving = _in_the_way(spec, old, list(changes.kept)) or _predecessor(spec, old, plan)
         old = [replica for replica in old if replica not in leaving]
         inherited = (r.spec.id for r in leaving if r.spec.entry.name == spec.entry.name)
         spec = dataclasses.replace(spec, id=next(inherited, None) or _unused_id(spec.id, taken))
@@ -77,12 +77,17 @@ def _in_the_way(spec: ReplicaSpec, old: list[Replica], kept: list[Replica]) -> l
     return neighbours
 
 
-def _predecessor(spec: ReplicaSpec, old: list[Replica], named: set[str]) -> list[Replica]:
-    """An old replica of the same pool, unless another new one needs it gone from its cards."""
+def _predecessor(
+    spec: ReplicaSpec, old: list[Replica], plan: Sequence[ReplicaSpec]
+) -> list[Replica]:
+    """An old replica of the same pool or else of one that goes: it may have been renamed."""
     if spec.url:
         return []
-    same_pool = [r for r in old if r.spec.entry.name == spec.entry.name and not r.spec.url]
-    free_to_go = [replica for replica in same_pool if not _cards(replica) & named]
+    names, named = {other.entry.name for other in plan}, named_cards(plan)
+    # One on a card that the plan names is left for the replica that needs it gone.
+    local = [r for r in old if not r.spec.url and not _cards(r) & named]
+    same_pool = [r for r in local if r.spec.entry.name == spec.entry.name]
+    free_to_go = same_pool or [r for r in local if r.spec.entry.name not in names]
     needs_cards = spec.group_size if spec.slot.floating else 1
     chosen: list[Replica] = []
     for replica in free_to_go:

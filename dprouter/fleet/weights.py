@@ -32,6 +32,10 @@ class Weights:
         except ModelUnavailable as error:
             self._fetches.pop(key, None)
             raise Problem(finding_for(error.cause, error.message)) from None
+        except OSError as error:
+            self._fetches.pop(key, None)
+            failure = finding_for("unknown", "The download could not be started.", repr(error))
+            raise Problem(failure) from None
 
     async def aclose(self) -> None:
         for fetch in self._fetches.values():

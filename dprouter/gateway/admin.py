@@ -108,6 +108,8 @@ class AdminApi:
     ) -> web.Response:
         self._require_admin(request)
         replica = self._replica(name)
+        if replica in self.fleet.leaving:
+            raise ApiError(409, f"{replica.spec.id} is being replaced or removed.")
         self.fleet.order(replica, restart=order == "restart")
         return web.json_response({"id": replica.spec.id, "restarts": replica.restarts.total()})
 

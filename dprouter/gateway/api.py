@@ -64,7 +64,8 @@ class ModelApi:
             raise _no_such_response()
         query = request.rel_url.raw_query_string
         path = f"/v1/responses/{response}{action}{f'?{query}' * bool(_SAFE_QUERY.fullmatch(query))}"
-        route = Route(path, api=Api.RESPONSES, method=request.method, runs_model=False)
+        method = "GET" if request.method == "HEAD" else request.method
+        route = Route(path, api=Api.RESPONSES, method=method, runs_model=False)
         body, model = Body(b"{}"), resolve(self._fleet, caller, holder.pool)
         call = Call(
             trace, route, body, read_prompt(body, ()), caller, model, self._fleet.pools[model.pool]

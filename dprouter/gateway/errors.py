@@ -50,6 +50,7 @@ class ApiError(Exception):
             return msgspec.json.encode({"error": self.fields})
         usual = "invalid_request_error" if self.status < 500 else "api_error"
         error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": self.message}
+        error |= {"code": self.code} if self.code else {}  # a front tells refusals by it
         return msgspec.json.encode({"type": "error", "error": error})
 
     def response(self, api: Api = Api.OPENAI) -> web.Response:

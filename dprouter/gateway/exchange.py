@@ -34,6 +34,7 @@ from dprouter.upstream import Upstreams
 
 _CLIENT_LEFT = 499
 _MAX_FRUITLESS_ATTEMPTS = 6  # in a row, among those that reached an engine
+_MAX_RESUMES = 10
 _MAX_ERROR_REPLIES = 3
 _COST_OF_A_RESET = 0.1  # of the retry budget; many connections tend to break together
 
@@ -101,6 +102,8 @@ class Exchange:
             holder = Holder(call.model, backend.id, call.caller.tenant.name)
             attempt.on_response_id = lambda id: self._services.stored.remember(id, holder)
         try:
+            if trace.retries:  # its twin may have been found guilty while it waited
+                self._services.quarantine.check(call.body.identity)
             if is_resumed:
                 response = await self._resume(attempt, backend.target)
             else:
@@ -155,6 +158,8 @@ class Exchange:
         self._demand = dataclasses.replace(self._demand, avoid=self._failed_on)
         if lease.generated:
             inquest.report()
+            if self._call.trace.resumes >= _MAX_RESUMES:
+                raise error
             self._fruitless, self._demand.probation = 0, False
             self._restrict_to_heirs(backend.target.spec, error)
             return
@@ -175,7 +180,7 @@ class Exchange:
         elif inquest.culprit == self._call.id:
             self._services.quarantine.add(self._call.body.identity, inquest.failure.cause)
             self._services.quarantine.check(self._call.body.identity)
-        elif is_suspect and inquest.may_be_a_requests_doing:
+        elif is_suspect and inquest.may_be_a_requests_doing and inquest.culprit is None:
             self._was_at_a_crash = True
             self._demand.probation = self._call.id in inquest.prime_suspects
         if self._fruitless >= _MAX_FRUITLESS_ATTEMPTS:
@@ -188,7 +193,7 @@ class Exchange:
             self._prompt_tokens,
             in_prefill=lease.may_be_in_prefill(now),
             seen_before=self._was_at_a_crash,
-            on_probation=lease.is_on_probation(now),
+            on_probation=lease.is_on_probation(),
         )
 
     def _charge_retry(self, error: ApiError) -> None:

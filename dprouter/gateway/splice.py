@@ -10,6 +10,7 @@ import msgspec
 from dprouter.gateway.events import payload_of
 
 _IDENTITY = ("id", "created", "object", "model", "system_fingerprint")
+_MAX_STOPS, _LONGEST_STOP = 64, 256  # that are watched for across the join
 _OF_THE_PROMPT = ("prompt_token_ids", "prompt_text")
 
 
@@ -25,7 +26,11 @@ class Splice:
         self._tokens = tokens
         # The engine sees only its own output, so it would miss a stop that began before the join.
         self._stop_endings = {
-            stop[cut:] for stop in stops for cut in range(1, len(stop)) if said.endswith(stop[:cut])
+            stop[cut:]
+            for stop in stops[:_MAX_STOPS]
+            if len(stop) <= _LONGEST_STOP
+            for cut in range(1, len(stop))
+            if said.endswith(stop[:cut])
         }
         self._held: list[bytes] = []
         self._held_text = ""

@@ -126,11 +126,12 @@ class Lease(Generic[Target]):
         unseen_for = 10 + 3 * (self.work + self._work_ahead) / self.backend.rate
         return not self.generated and (self.demand.streams or now - self.began < unseen_for)
 
-    def is_on_probation(self, now: float) -> bool:
-        """Until its first token or, if that can't be seen, until it must have come."""
+    def is_on_probation(self) -> bool:
+        """Until its first token or, if that can't be seen, until the engine has outlived it."""
         unseen_for = 1.5 + 2 * (self.work + self._work_ahead) / self.backend.rate
         is_watched = self.demand.probation and not self.generated
-        return is_watched and (self.demand.streams or now - self.began < unseen_for)
+        has_gone_on = self.backend.last_progress > self.began + unseen_for
+        return is_watched and (self.demand.streams or not has_gone_on)
 
     def first_token(self, now: float) -> None:
         backend = self.backend

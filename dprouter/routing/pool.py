@@ -86,7 +86,7 @@ class Pool(Generic[Target]):
         return self.policy is least_tokens
 
     def _best(self, demand: Demand, now: float) -> Backend[Target] | None:
-        able = room.able(demand, self.backends, now)
+        able = room.able(demand, self.backends)
         candidates = list(filter(room.has_slot if self._holds_back else room.is_under_cap, able))
         return self.policy(demand, candidates, now) if candidates else None
 

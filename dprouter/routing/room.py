@@ -10,16 +10,17 @@ from dprouter.routing.ledger import Backend
 _ENOUGH_BACKLOG = 4096  # work
 _SLOWEST_PACE = 5000.0  # work per second; the engine's own queue is as good for slower ones
 _ESTIMATE_ERROR = 1.15
+_ANSWERS_AT_ONCE = 8
 _FIRST_LIMIT = 256
 
 
-def able(demand: Demand, backends: list[Backend[Any]], now: float) -> list[Backend[Any]]:
+def able(demand: Demand, backends: list[Backend[Any]]) -> list[Backend[Any]]:
     """The ready backends that could take the request, given time."""
     ready = [
         b for b in backends if b.ready and (demand.accepts is None or demand.accepts(b.target))
     ]
     if demand.probation:
-        ready = [b for b in ready if not (b.probationer and b.probationer.is_on_probation(now))]
+        ready = [b for b in ready if not (b.probationer and b.probationer.is_on_probation())]
     contexts = {backend.capacity.context for backend in ready}
     if len(contexts) > 1:
         answer = demand.max_tokens or demand.answer_tokens
@@ -52,12 +53,15 @@ def must_wait(backend: Backend[Any], demand: Demand, now: float) -> bool:
 
 def kv_shortage(backend: Backend[Any], demand: Demand, depth: int) -> float:
     """How many tokens of its cache must be freed first. `depth` blocks of the prompt are there."""
-    if backend.capacity.kv_tokens is None or not backend.leases:
+    kv_tokens = backend.capacity.kv_tokens
+    # What can never fit is not waited for: the engine will refuse it, or take it in parts.
+    if kv_tokens is None or not backend.leases or demand.prompt_tokens > kv_tokens:
         return 0.0
-    needed: float = backend.context - backend.shared_context + demand.tokens
+    answers = min(demand.answers, _ANSWERS_AT_ONCE) * demand.answer_tokens
+    needed: float = backend.context - backend.shared_context + demand.prompt_tokens + answers
     if depth and demand.blocks[depth - 1] in backend.anchors:
         needed -= demand.cached_tokens(depth)
-    return max(needed - backend.capacity.kv_tokens, 0.0)
+    return max(needed - kv_tokens, 0.0)
 
 
 def is_behind(backend: Backend[Any], now: float) -> bool:

@@ -18,7 +18,7 @@ from .tree import become_subreaper, descendants, die_with_parent
 
 _GRACE = 10.0
 _STOP_COMMAND_TIMEOUT = 30.0
-_LOOK_INTERVAL = 1.0
+_LOOK_INTERVAL = 2.0
 
 
 class Guardian:

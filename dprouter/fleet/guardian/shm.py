@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 
 _SHM = "/dev/shm"
-_LOOKS = 8  # at a new file, before it is taken for somebody else's
+_LOOKS = 4  # at a new file, before it is taken for somebody else's
 
 
 class SharedMemory:
