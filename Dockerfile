@@ -4,7 +4,7 @@
 #   -v ~/.cache/huggingface:/root/.cache/huggingface dprouter
 #
 # A published port reaches dprouter only if the config has `host: 0.0.0.0`, which in turn
-# needs `allow_anonymous: true`.
+# needs `api_keys` or `allow_anonymous: true`.
 ARG VLLM_TAG=v0.32.0
 FROM vllm/vllm-openai:${VLLM_TAG}
 

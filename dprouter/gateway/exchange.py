@@ -14,11 +14,11 @@ from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.inquest import Suspect
 from dprouter.fleet.plan import ReplicaSpec
-from dprouter.fleet.probes import Probes
 from dprouter.gateway import resume
 from dprouter.gateway.accounts import settle
 from dprouter.gateway.attempt import Attempt
 from dprouter.gateway.call import Call
+from dprouter.gateway.counting import count_answer, usage_event
 from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError, Disconnected
 from dprouter.gateway.pacer import Pacer
@@ -61,7 +61,6 @@ class Exchange:
         self._services = services
         self._clock = asyncio.get_running_loop().time
         self._demand = call.demand()
-        self._prompt_tokens = self._demand.prompt_tokens
         self._sent = Sent(services.text_budget)
         self._failed_on: list[Backend[Endpoint]] = []
         self._fruitless = self._error_replies = 0
@@ -109,7 +108,8 @@ class Exchange:
             else:
                 response = await attempt.run(self._services.upstreams)
             if call.wants_usage and response is None and attempt.lost_its_usage:
-                await self._send_own_usage(broken=backend if attempt.was_delivered else None)
+                doubtful = [*self._failed_on, *[backend] * attempt.was_delivered]
+                self._client.write(await usage_event(call, self._sent, doubtful))
             status = 200
             return response
         except ApiError as error:
@@ -121,7 +121,7 @@ class Exchange:
     async def _resume(self, attempt: Attempt, endpoint: Endpoint) -> web.Response | None:
         call, said = self._call, self._sent.text()
         kept = resume.kept_text(call, said)
-        tokens = await self._count_tokens(kept, endpoint)
+        tokens = await count_answer(call, kept, self._sent.text_events, endpoint)
         self._carried = tokens
         splice = Splice(self._sent.first, said, kept, tokens, call.stops)
         changes = resume.continuation(call, endpoint, kept, tokens)
@@ -129,25 +129,6 @@ class Exchange:
             return await attempt.run(self._services.upstreams, changes, splice)
         self._client.write(splice.ending("length"))
         return None
-
-    async def _count_tokens(self, text: str, endpoint: Endpoint | None) -> int:
-        counted = await Probes(endpoint).count_tokens(text) if endpoint and text else None
-        return counted or resume.guess_tokens(self._call, text, self._sent.text_events)
-
-    async def _send_own_usage(self, broken: Backend[Endpoint] | None) -> None:
-        text = self._sent.text()
-        ready = (backend for backend in self._call.pool.backends if backend.ready)
-        able = sorted(ready, key=lambda backend: backend is broken or backend in self._failed_on)
-        endpoint = next((b.target for b in able if self._call.accepts_endpoint(b.target)), None)
-        splice = Splice(self._sent.first, text, text, await self._count_tokens(text, endpoint), ())
-        self._client.write(splice.usage(await self._count_prompt(endpoint)))
-
-    async def _count_prompt(self, endpoint: Endpoint | None) -> int:
-        if endpoint is None:
-            return self._prompt_tokens
-        probes = Probes(endpoint)
-        body = resume.one_token_of(self._call, endpoint)
-        return await probes.count_prompt(self._call.route.path, body) or self._prompt_tokens
 
     async def _prepare_to_retry(
         self, attempt: Attempt, lease: Lease[Endpoint], error: ApiError
@@ -163,9 +144,8 @@ class Exchange:
             self._fruitless, self._demand.probation = 0, False
             self._restrict_to_heirs(backend.target.spec, error)
             return
-        if not attempt.was_delivered or (
-            backend.target.box and not isinstance(error, Disconnected)
-        ):
+        was_turned_away = backend.target.box and not isinstance(error, Disconnected)
+        if was_turned_away or not attempt.was_delivered:
             inquest.report()
             await asyncio.sleep(0.05)  # for the fleet to take the replica out
             if self._failed_on.count(backend) > _MAX_FRUITLESS_ATTEMPTS:
@@ -190,7 +170,7 @@ class Exchange:
         now = self._clock()
         return Suspect(
             self._call.id,
-            self._prompt_tokens,
+            self._demand.prompt_tokens,
             in_prefill=lease.may_be_in_prefill(now),
             seen_before=self._was_at_a_crash,
             on_probation=lease.is_on_probation(),

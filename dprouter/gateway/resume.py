@@ -11,13 +11,11 @@ from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.profile import Wire
 from dprouter.gateway.body import Body
 from dprouter.gateway.call import Call
-from dprouter.gateway.prompt import read_prompt
 from dprouter.gateway.sent import Sent
 
 # A grammar would start again from its beginning.
 _GRAMMARS = ("structured_outputs", "grammar", "json_schema", "regex", "ebnf", "structural_tag")
-_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
-_LONGEST_MEAN_TOKEN = 8  # characters
+LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 
 
 def obstacle_to_resuming(call: Call, sent: Sent) -> str | None:
@@ -61,19 +59,11 @@ def kept_text(call: Call, text: str) -> str:
     return text.rstrip() if _is_chat(call) else text
 
 
-def guess_tokens(call: Call, text: str, events: int) -> int:
-    """For an engine that can't count. An event is usually one token, but may be several."""
-    if text.isascii() and len(text) <= _LONGEST_MEAN_TOKEN * events:
-        return min(events, len(text))
-    prompt = read_prompt(Body(msgspec.json.encode({"prompt": text})), ["prompt"])
-    return max(events, call.pool.estimator.estimate(prompt.measure))
-
-
 def continuation(call: Call, endpoint: Endpoint, text: str, tokens: int) -> dict[str, Any] | None:
     """Return the fields to change in the request, or None if its tokens are used up."""
     body, wire = call.body, endpoint.wire
-    limits = {name: limit for name in _LIMITS if (limit := body.get(name, int) or 0) > 0}
-    if not _is_chat(call) and wire.default_text_tokens and body.fields.keys().isdisjoint(_LIMITS):
+    limits = {name: limit for name in LIMITS if (limit := body.get(name, int) or 0) > 0}
+    if not _is_chat(call) and wire.default_text_tokens and body.fields.keys().isdisjoint(LIMITS):
         limits["max_tokens"] = wire.default_text_tokens
     changes: dict[str, Any] = {name: limit - tokens for name, limit in limits.items()}
     if any(left <= 0 for left in changes.values()):
@@ -83,15 +73,6 @@ def continuation(call: Call, endpoint: Endpoint, text: str, tokens: int) -> dict
     if not _is_chat(call):
         return changes | {"prompt": f"{_text_prompt(body)}{text}"}
     return changes | _chat_so_far(body, wire, text) if text else changes
-
-
-def one_token_of(call: Call, endpoint: Endpoint) -> bytes:
-    """The body of the same request, unstreamed and cut to one token."""
-    limits = {name: 1 for name in _LIMITS if name in call.body.fields}
-    changes = {"model": call.adapter or endpoint.model, "max_tokens": 1, **limits}
-    dropped = ("stream", "stream_options", "min_tokens")
-    kept = {name: value for name, value in call.body.fields.items() if name not in dropped}
-    return msgspec.json.encode(kept | changes)
 
 
 def _chat_so_far(body: Body, wire: Wire, text: str) -> dict[str, Any]:
