@@ -33,11 +33,11 @@ format: .venv/.has-dev
 	$(BIN)/ruff format .
 
 # All that the tests need: the slow ones run `transformers serve`.
-install: .venv/.has-dev .venv/.has-transformers
+install: .venv/.has-dev .venv/.has-bench .venv/.has-transformers
 
 # The routers that the benchmarks compare with get an environment of their own. nginx comes from
 # your system's packages.
-bench-tools: install .venv/.has-bench .tools/peers/.ready
+bench-tools: install .tools/peers/.ready
 
 .tools/peers/.ready:
 	$(PYTHON) -m venv --clear .tools/peers

@@ -1,24 +1,23 @@
-"""How latency and the time for a decision go as a fleet grows, with the same load on each replica.
+"""How modelled latency goes as a fleet grows, with the same load on each replica.
 
 python -m bench.scale
 """
 
 from bench import results, workloads
-from bench.decisions import decision_micros
 from bench.engine_model import Hardware
 from bench.simulation import Simulation
 
-_REQUESTS_PER_REPLICA = 40
+_REQUESTS_PER_REPLICA = 30
 
 
 def measure(replicas):
     count = _REQUESTS_PER_REPLICA * replicas
-    requests = workloads.load("documents", count=count, pace=replicas / 8)
+    requests = workloads.load("chat", count=count, pace=replicas / 8)
     row = {}
     for rule in ("least_tokens", "least_requests"):
         summary = results.summarize(Simulation(rule, Hardware(), [1] * replicas).run(requests))
         row |= {f"{rule}: {column}": summary[column] for column in ("mean first", "mean whole")}
-    return row | {"decision µs": round(decision_micros(replicas, count=1000))}
+    return row
 
 
 if __name__ == "__main__":

@@ -68,6 +68,7 @@ def test_a_killed_replica_fails_and_returns(serve, visit, vllm, tmp_path):
     expect(headline).to_have_text("All 2 replicas are serving")
     expect(card.locator(".gpu")).to_contain_text("1 / 80 GiB93% busy · 61 °C · 410 W")
     expect(page.locator("#spare .index")).to_have_text(["GPU 2"])
+    expect(page.locator("#verdict")).to_contain_text("m-1: The engine holds no memory on GPU 1")
     card.locator(".log summary").click()
     page.get_by_label("Prompt").fill("half a thought")
 
@@ -80,6 +81,7 @@ def test_a_killed_replica_fails_and_returns(serve, visit, vllm, tmp_path):
     expect(card.locator(".fix")).to_have_text(failure["fix"].replace("`", ""))
     expect(card.locator(".fix")).to_be_visible()
 
+    nvml.update(1, holders={4242: GIB})  # the next engine does use its card
     gate.touch()
     expect(headline).to_have_text("All 2 replicas are serving")
     expect(card.locator(".restarts")).to_have_text("1")

@@ -16,6 +16,7 @@ from dprouter.routing.queue import FairQueue, Ticket
 
 TICK = 0.05  # seconds between calls of `dispatch` while requests wait
 _LOOK_AHEAD = 16
+_SMALL_FLEET = 32
 _MIN_SAMPLES = 4
 _SAME_SPEED = 1.25
 _SPEED_INTERVAL = 0.5
@@ -32,7 +33,7 @@ class Pool(Generic[Target]):
         self.answer_lengths = AnswerLengths()
         self.estimator = Estimator()
         self.has_served = False
-        self._speeds_compared = float("-inf")
+        self._dispatched = self._speeds_compared = float("-inf")
 
     def add(self, backend: Backend[Target], now: float) -> None:
         backend.joined = now
@@ -65,10 +66,13 @@ class Pool(Generic[Target]):
         self.queue.add(ticket, arrived + handicap)
 
     def dispatch(self, now: float) -> None:
-        while self.queue.count and (found := self._next_to_go(now)):
-            ticket, backend = found
-            self.queue.remove(ticket)
-            ticket.on_lease(self._lease(backend, ticket.demand, now))
+        # In a large fleet, going through the queue at every event would be all that we did.
+        is_too_soon = len(self.backends) > _SMALL_FLEET and now - self._dispatched < TICK / 2
+        if self.queue.count and not is_too_soon:
+            self._dispatched = now
+            for ticket, lease in self._serve_queue(now):
+                self.queue.remove(ticket)
+                ticket.on_lease(lease)
 
     def release(self, lease: Lease[Target], now: float, answer_tokens: int | None = None) -> None:
         """`answer_tokens` is given for a whole answer. Only the first release counts."""
@@ -93,34 +97,34 @@ class Pool(Generic[Target]):
     def _must_wait(self, backend: Backend[Target], demand: Demand, now: float) -> bool:
         return self._holds_back and room.must_wait(backend, demand, now)
 
-    def _next_to_go(self, now: float) -> tuple[Ticket[Target], Backend[Target]] | None:
+    def _is_open(self, backend: Backend[Target], now: float) -> bool:
+        if self._holds_back:
+            return backend.ready and room.has_slot(backend) and not room.is_behind(backend, now)
+        return backend.ready and room.is_under_cap(backend)
+
+    def _serve_queue(self, now: float) -> list[tuple[Ticket[Target], Lease[Target]]]:
         """A request that has to wait keeps those behind it off the backend that it waits for."""
-        reserved: set[Backend[Target]] = set()
-        open_to_others = {
-            backend
-            for backend in self.backends
-            if backend.ready and room.is_under_cap(backend)
-            if not self._holds_back or (room.has_slot(backend) and not room.is_behind(backend, now))
-        }
-        try:
-            passed = 0
-            for ticket in self.queue.in_order():
-                if not open_to_others or passed >= _LOOK_AHEAD:
-                    break
-                demand = ticket.demand
-                best = self._best(demand, now)
-                if best in open_to_others and not self._must_wait(best, demand, now):
-                    return ticket, best
+        open_to_others = {backend for backend in self.backends if self._is_open(backend, now)}
+        served, may_pass = [], max(_LOOK_AHEAD, len(self.backends))
+        for ticket in self.queue.in_order():
+            if not (open_to_others and may_pass):
+                break
+            demand = ticket.demand
+            best = self._best(demand, now)
+            if best is None:
                 # One that waits for a particular replica must not hide the rest from the others.
-                passed += best is not None or not (demand.accepts or demand.probation)
-                if best is not None:
-                    best.promised_work += demand.work(best.cache.match(demand.blocks))
-                    open_to_others.discard(best)
-                    reserved.add(best)
-            return None
-        finally:
-            for backend in reserved:
-                backend.promised_work = 0
+                may_pass -= not (demand.accepts or demand.probation)
+            elif best in open_to_others and not self._must_wait(best, demand, now):
+                served.append((ticket, self._lease(best, demand, now)))
+                if not self._is_open(best, now):
+                    open_to_others.remove(best)
+            else:
+                may_pass -= 1
+                best.promised_work += demand.work(best.cache.match(demand.blocks))
+                open_to_others.discard(best)
+        for backend in self.backends:
+            backend.promised_work = 0
+        return served
 
     def _lease(self, backend: Backend[Target], demand: Demand, now: float) -> Lease[Target]:
         # A box's turn comes round once for each of its replicas. None saves up more than one.

@@ -54,9 +54,9 @@ function showReplica(card, replica, gpus, peak) {
   drawSparkline(card.querySelector("svg"), history(replica), peak);
   const readings = replica.gpus.map((index) => gpus.find((g) => g.index === index) ?? { index });
   showGpus(card.querySelector(".gpus"), readings);
-  const trouble = card.querySelector(".trouble");
-  if (replica.warnings.length) showFailure(trouble, replica.warnings[0], true, "Warning");
-  else showFailure(trouble, replica.last_failure, down, down ? "Cause" : "Last failure");
+  const [warning, failure] = card.querySelectorAll(".trouble");
+  showFailure(warning, replica.warnings[0], true, "Warning");
+  showFailure(failure, replica.last_failure, down, down ? "Cause" : "Last failure");
 }
 
 const history = (replica) => replica.tokens_per_second.slice(-SPARKLINE_SECONDS);
