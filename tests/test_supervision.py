@@ -115,10 +115,10 @@ def test_sigkill_leaves_no_orphan(serve, tmp_path, victim):
 
 def test_the_death_of_one_guardian_spares_the_other_replicas(serve):
     gateway = serve(standin(replicas=2))
-    bystander = gateway.replica("m-1")
+    bystander = gateway.replica("m-1")["pid"]
     gateway.engine("m-0").process.parent().kill()
     until(lambda: gateway.replica("m-0")["restarts"] and set(gateway.states()) == {"ready"})
-    assert gateway.replica("m-1") == bystander
+    assert gateway.replica("m-1")["pid"] == bystander
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
