@@ -9,7 +9,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -22,8 +22,13 @@ _MOST_HEADERS = 256
 
 class Server(web.Server):
     def __init__(self, handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
+        def begin(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+            # Bytes of its body that came just before this would pass for the next head.
+            self._unfinished_heads.pop(cast(Connection, request.protocol), None)
+            return handle(request)
+
         # A handler that is cancelled when its client leaves is what stops the engine's work.
-        super().__init__(handle, handler_cancellation=True)
+        super().__init__(begin, handler_cancellation=True)
         self._unfinished_heads: dict[Connection, float] = {}  # by when each began, oldest first
 
     def __call__(self) -> Connection:
@@ -70,7 +75,7 @@ class Connection(web.RequestHandler):
             # What follows an unfinished body can only be a parse error, which its reader must hear.
             if (request := self._current_request) and not request.content.is_eof():
                 request.content.set_exception(web.RequestPayloadError())
-        elif self._waiter and not self._waiter.done() and data.strip():  # it was idle
+        elif self._current_request is None and data.strip():  # no request is being handled
             self._unfinished_heads.setdefault(self, time.monotonic())
 
     def refuse(self, error: ApiError) -> None:
