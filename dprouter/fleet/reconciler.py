@@ -100,7 +100,7 @@ class Reconciler:
         wanted = named_cards(plan)
         await fleet.until(lambda: wanted.isdisjoint(g.uuid for r in fleet.leaving for g in r.gpus))
         changes = self._compare(plan, discovered=False)
-        fleet.site.cards.named |= named_cards(plan)
+        fleet.site.cards.named |= wanted
         fleet.site.preflight.expect(changes.added)
         self._keep_and_add(changes)
 

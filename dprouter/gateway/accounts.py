@@ -9,6 +9,7 @@ from dprouter.gateway.call import Call
 from dprouter.gateway.events import Usage
 from dprouter.routing.ledger import Lease
 from dprouter.telemetry.meters import Meters
+from dprouter.telemetry.trace import CLIENT_LEFT
 
 
 def settle(
@@ -29,7 +30,7 @@ def settle(
         prompt, cached, answer = usage.prompt, usage.cached, usage.answer
         if call.teaches and not carried:
             call.pool.estimator.learn(call.prompt.measure, prompt)
-    elif ran and (lease.generated or status in (200, 499)):
+    elif ran and (lease.generated or status in (200, CLIENT_LEFT)):
         prompt, answer = lease.demand.prompt_tokens + carried, lease.generated
     now = asyncio.get_running_loop().time()
     call.pool.release(lease, now, answer if ran and status == 200 else None)

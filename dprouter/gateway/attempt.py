@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import errno
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from dprouter.fleet.endpoint import Endpoint
+from dprouter.fleet.probes import is_out_of_descriptors
 from dprouter.gateway.body import Buffer
 from dprouter.gateway.call import Call
 from dprouter.gateway.downstream import ClientStream
@@ -79,7 +79,7 @@ class Attempt:
         try:
             return await upstreams.connect(self._endpoint.address)
         except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
+            if is_out_of_descriptors(error):
                 raise OutOfDescriptors from error
             raise self._disconnected(f"can't be reached ({error or 'timed out'})") from error
 

@@ -30,9 +30,9 @@ from dprouter.gateway.stored import Holder, StoredResponses
 from dprouter.gateway.waiting import WaitingRoom
 from dprouter.routing.ledger import Backend, Lease
 from dprouter.telemetry.meters import Meters
+from dprouter.telemetry.trace import CLIENT_LEFT
 from dprouter.upstream import Upstreams
 
-_CLIENT_LEFT = 499
 _MAX_FRUITLESS_ATTEMPTS = 6  # in a row, among those that reached an engine
 _MAX_RESUMES = 10
 _MAX_ERROR_REPLIES = 3
@@ -93,7 +93,7 @@ class Exchange:
 
     async def _make(self, attempt: Attempt, lease: Lease[Endpoint]) -> web.Response | None:
         call, backend, trace = self._call, lease.backend, self._call.trace
-        status, is_resumed = _CLIENT_LEFT, not self._sent.is_empty
+        status, is_resumed = CLIENT_LEFT, not self._sent.is_empty
         trace.resumes += is_resumed
         trace.retries += bool(trace.replica) and not is_resumed
         trace.replica = backend.id

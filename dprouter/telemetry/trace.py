@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import msgspec
 
+CLIENT_LEFT = 499
+
 
 class Trace(msgspec.Struct, gc=False):
     id: str
     began: float
     route: str | None = None
-    status: int = 499  # until there is an outcome: the client left
+    status: int = CLIENT_LEFT  # until there is an outcome
     refusal: str | None = None  # the code of an error of the gateway's own
     key: str | None = None
     model: str | None = None
