@@ -1,31 +1,32 @@
 """What a gateway costs: dprouter, its peers and a direct connection, in alternating rounds.
 
-python -m bench.cost [--rounds 3] [--work tokens merged 1kb 64kb first]
+python -m bench.cost [--rounds 9] [--work tokens merged 1kb 64kb first]
 """
 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import resource
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
 import uvloop
 
 from bench import peers, results
 from bench.clients import Client, chat_request, open_streams, send_requests
+from bench.cpu import cpu_seconds
 from bench.engine_server import MODEL, engines
 
 REPLICAS = 4
 ROUTERS = ["direct", "dprouter", "nginx", "vllm-router", "smg"]
 ROUTERS += ["vllm-router:round_robin", "smg:round_robin"]
-
-
-def cpu_seconds(pids):
-    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+RUST = ["vllm-router", "smg"]
+_numbers = itertools.count()  # so that no router sees a prompt twice
 
 
 async def watch_streams(clients, pids, seconds):
@@ -40,23 +41,23 @@ async def watch_streams(clients, pids, seconds):
 
 async def per_token(urls, pids, streams):
     clients = await open_streams(urls, streams)
-    await asyncio.sleep(0.5)
-    micros, _ = await watch_streams(clients, pids, 3)
+    await asyncio.sleep(1)
+    micros, _ = await watch_streams(clients, pids, 2)
     for client in clients:
         client.transport.close()
     return micros
 
 
 async def per_request(urls, pids, prompt_bytes, count):
-    await send_requests(urls, iter(range(-100, 0)), prompt_bytes)
+    await send_requests(urls, itertools.islice(_numbers, 100), prompt_bytes)
     cpu = cpu_seconds(pids)
-    await send_requests(urls, iter(range(count)), prompt_bytes)
+    await send_requests(urls, itertools.islice(_numbers, count), prompt_bytes)
     return (cpu_seconds(pids) - cpu) / count * 1e6
 
 
 async def first_token(urls, pids):
     client, times = await Client.connect(urls[0]), []
-    for number in range(100):
+    for number in itertools.islice(_numbers, 100):
         await asyncio.sleep(0.005)
         began = time.perf_counter()
         client.send(chat_request(number, 1000, 1, stream=True))
@@ -67,13 +68,19 @@ async def first_token(urls, pids):
     return statistics.median(times)
 
 
-# The heading, the engines' tokens a second, and the measurement.
+class Work(NamedTuple):
+    heading: str
+    pace: int  # the engines' tokens a second
+    measure: Callable
+    rivals: list[str]  # dprouter is set against the best of these
+
+
 WORK = {
-    "tokens": ("CPU/token, 128 streams", 50, lambda *at: per_token(*at, 128)),
-    "merged": ("CPU/token, 512 streams", 50, lambda *at: per_token(*at, 512)),
-    "1kb": ("CPU/request, 1 KB", 0, lambda *at: per_request(*at, 1000, 3000)),
-    "64kb": ("CPU/request, 64 KB", 0, lambda *at: per_request(*at, 64_000, 600)),
-    "first": ("First token", 0, first_token),
+    "tokens": Work("CPU/token, 128 streams", 50, lambda *at: per_token(*at, 128), RUST),
+    "merged": Work("CPU/token, 512 streams", 50, lambda *at: per_token(*at, 512), ["nginx"]),
+    "1kb": Work("CPU/request, 1 KB", 0, lambda *at: per_request(*at, 1000, 3000), RUST),
+    "64kb": Work("CPU/request, 64 KB", 0, lambda *at: per_request(*at, 64_000, 600), RUST),
+    "first": Work("First token", 0, first_token, ["direct"]),
 }
 
 
@@ -96,13 +103,38 @@ def allow_many_sockets():
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def spread(values):
-    return f"{statistics.median(values):,.1f} ({min(values):,.0f}-{max(values):,.0f})"
+def measure(work, routers, rounds):
+    """Return each router's figures, a round at a time."""
+    routers = [router for router in routers if router != "direct" or router in work.rivals]
+    figures = {router: [] for router in routers}
+    with engines(REPLICAS, pace=work.pace) as urls, contextlib.ExitStack() as stack:
+        fronts = {router: stack.enter_context(in_front(router, urls)) for router in routers}
+        for _ in range(rounds):
+            for router, at in fronts.items():
+                figures[router].append(uvloop.run(work.measure(*at)))
+    return figures
+
+
+def against_rival(work, figures):
+    """Compare within each round, since a shared machine's speed drifts from one to the next."""
+    rivals = [router for router in work.rivals if router in figures]
+    if not rivals or "dprouter" not in figures:
+        return ""
+    rival = min(rivals, key=lambda router: statistics.median(figures[router]))
+    pairs = list(zip(figures["dprouter"], figures[rival], strict=True))
+    if rival == "direct":
+        return f"{spread([ours - theirs for ours, theirs in pairs])} over direct"
+    return f"{spread([ours / theirs for ours, theirs in pairs], 2)} of {rival}"
+
+
+def spread(values, places=0):
+    median, least, most = (f"{of(values):,.{places}f}" for of in (statistics.median, min, max))
+    return f"{median} ({least}-{most})"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=ROUTERS)
     options = parser.parse_args()
@@ -111,18 +143,12 @@ def main():
             parser.error(reason)
     allow_many_sockets()
 
-    measured = {router: {work: [] for work in options.work} for router in options.routers}
-    for pace in {WORK[work][1] for work in options.work}:
-        with engines(REPLICAS, pace=pace) as urls:
-            for router in options.routers * options.rounds:
-                with in_front(router, urls) as at:
-                    for work in options.work:
-                        if WORK[work][1] == pace and (router != "direct" or work == "first"):
-                            measured[router][work].append(uvloop.run(WORK[work][2](*at)))
-    rows = {
-        router: {WORK[work][0]: spread(values) if values else "" for work, values in row.items()}
-        for router, row in measured.items()
-    }
+    rows = {router: {} for router in [*options.routers, "dprouter, by round"]}
+    for work in map(WORK.get, options.work):
+        figures = measure(work, options.routers, options.rounds)
+        for router in options.routers:
+            rows[router][work.heading] = spread(figures[router]) if router in figures else ""
+        rows["dprouter, by round"][work.heading] = against_rival(work, figures)
     print(results.table(rows, "Median µs (range)"))
 
 

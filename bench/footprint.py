@@ -18,7 +18,8 @@ import psutil
 import uvloop
 
 from bench.clients import open_streams, send_requests
-from bench.cost import REPLICAS, allow_many_sockets, cpu_seconds, in_front, watch_streams
+from bench.cost import REPLICAS, allow_many_sockets, in_front, watch_streams
+from bench.cpu import cpu_seconds
 from bench.engine_server import engines
 from tests.support.gateway import DPROUTER, Gateway, standin
 from tests.support.nvml import FakeNvml
