@@ -30,9 +30,10 @@ from dprouter.gateway.access import Access
 from dprouter.gateway.admin import AdminApi
 from dprouter.gateway.api import ModelApi
 from dprouter.gateway.front import Front
+from dprouter.gateway.http.listener import listen, load_certificate, url_of
+from dprouter.gateway.http.server import Server
 from dprouter.gateway.intake import Intake
 from dprouter.gateway.relay import Relay
-from dprouter.gateway.server import listen, load_certificate, serving, url_of
 from dprouter.gpus.inventory import read_inventory
 from dprouter.instance import Instance, claim_state_dir, published
 from dprouter.reload import Reloader
@@ -102,7 +103,8 @@ async def _serve(
             in_background(fleet.site.monitor.run(fleet.on_xid))
         intake = await stack.enter_async_context(contextlib.aclosing(Intake(fleet)))
         front = Front(meters, ModelApi(fleet, relay, access, intake), admin)
-        await stack.enter_async_context(serving(listener, tls, front, fleet))
+        server = Server(front.handle, lambda: fleet.config.limits.read_timeout)
+        await stack.enter_async_context(server.serving(listener, tls))
         instance = Instance(url, os.getpid(), str(path or ""), str(state_dir), token)
         stack.enter_context(published(instance))
         log.info("Listening on %s", url)

@@ -18,7 +18,7 @@ from dprouter.fleet.launch import make_launch, redacted
 from dprouter.fleet.plan import ReplicaSpec, flag_value, make_plan
 from dprouter.fleet.preflight import Preflight, subject_of, waived
 from dprouter.fleet.weights import is_on_a_hub
-from dprouter.gateway.server import listen, load_certificate
+from dprouter.gateway.http.listener import listen, load_certificate
 from dprouter.gpus.inventory import read_inventory
 
 _EXAMPLE_PORT = 12000  # the real ones are chosen at each launch

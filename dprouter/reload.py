@@ -14,7 +14,7 @@ from dprouter.fleet.fleet import Fleet
 from dprouter.fleet.plan import make_plan
 from dprouter.fleet.reconciler import Reconciler
 from dprouter.gateway.access import Access
-from dprouter.gateway.server import load_certificate
+from dprouter.gateway.http.listener import load_certificate
 from dprouter.telemetry.access_log import AccessLog
 
 log = logging.getLogger("dprouter")

@@ -6,7 +6,6 @@ import gzip
 import json
 import time
 import zlib
-from http.client import HTTPResponse
 
 import pytest
 from hypothesis import given, settings
@@ -14,24 +13,14 @@ from hypothesis import strategies as st
 
 from dprouter.gateway.outline import LARGE
 from dprouter.gateway.routes import ROUTES
-from tests.support.gateway import HELLO, Gateway, events_of, is_gone, standin, text_of, until
+from tests.support.gateway import HELLO, events_of, is_gone, text_of, until
+from tests.support.raw import BODY, CHAT, head, shared_gateway, status_on
 from tests.support.standin import answer
 
-CHAT, AUDIO = "/v1/chat/completions", "/v1/audio/transcriptions"
-BODY = json.dumps({"model": "m", "messages": HELLO}).encode()
+AUDIO = "/v1/audio/transcriptions"
 GZIP = {"Content-Encoding": "gzip"}
 FORM = {"Content-Type": "multipart/form-data; boundary=b"}
 MOST = 100_000
-
-
-def shared_gateway(folders, **keys):
-    config = {"models": [standin(aliases=["alias"])]} | keys
-    gateway = Gateway(folders.mktemp("intake") / "gateway", config)
-    try:
-        yield gateway.ready()
-    finally:
-        gateway.close()
-    assert "Traceback" not in gateway.output
 
 
 @pytest.fixture(scope="module")
@@ -43,19 +32,6 @@ def gateway(tmp_path_factory):
 def strict(tmp_path_factory):
     limits = {"max_body_bytes": MOST, "max_buffered_bytes": MOST * 3 // 2, "read_timeout": 1.5}
     yield from shared_gateway(tmp_path_factory, limits=limits, api_keys=["secret-key"])
-
-
-def head(length, *lines, version="1.1", key="secret-key"):
-    size = "Transfer-Encoding: chunked" if length is None else f"Content-Length: {length}"
-    lines = (f"POST {CHAT} HTTP/{version}", "Host: x", f"x-api-key: {key}", size, *lines)
-    return "\r\n".join((*lines, "", "")).encode()
-
-
-def status_on(connection):
-    with HTTPResponse(connection) as reply:
-        reply.begin()
-        reply.read()
-        return reply.status
 
 
 def form(*parts):
@@ -210,32 +186,6 @@ def test_only_a_stalled_request_times_out(strict):
         assert status_on(idle) == 200
         strict.engine().set(released=True)
         assert text_of(events_of(long_answer.iter_lines())) == answer(HELLO, 16)
-
-
-@pytest.mark.parametrize(
-    "sent",
-    [
-        b"private words\r\n\r\n",
-        b"GET / HTTP/1.1\r\nprivate words\r\n\r\n",
-        b"GET http://[private/ HTTP/1.1\r\nHost: x\r\n\r\n",
-        b"GET http://x:private/ HTTP/1.1\r\nHost: x\r\n\r\n",
-        head("private"),
-        head(None) + b"private\r\n",
-    ],
-)
-def test_malformed_http_is_a_400_and_stays_out_of_the_log(gateway, sent):
-    with gateway.connect() as connection:
-        connection.sendall(sent)
-        assert status_on(connection) == 400
-    assert "private" not in gateway.output
-
-
-def test_a_bad_chunk_later_on_is_a_400_too(gateway):
-    with gateway.connect() as connection:
-        connection.sendall(head(None, "Expect: 100-continue"))
-        assert b" 100 " in connection.recv(4096)
-        connection.sendall(b"private\r\n")
-        assert status_on(connection) == 400
 
 
 FIELDS = (

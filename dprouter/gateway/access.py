@@ -5,11 +5,10 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass, field
 
-from aiohttp import web
-
 from dprouter.config import Config
 from dprouter.gateway.allowance import Allowance
 from dprouter.gateway.errors import ApiError
+from dprouter.gateway.http.request import Request
 from dprouter.routing.demand import Tenant
 
 # Each step of priority gets this many times the share of the one below, which so never starves.
@@ -33,8 +32,8 @@ def _digest(key: str) -> bytes:
     return hashlib.blake2b(key.encode(errors="replace"), digest_size=32).digest()
 
 
-def presented_key(request: web.BaseRequest) -> str:
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+def presented_key(request: Request) -> str:
+    scheme, _, token = request.header(b"authorization").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
@@ -57,10 +56,10 @@ class Access:
             callers[digest] = Caller(tenant, models, allowance)
         self._callers = callers
 
-    def caller(self, request: web.BaseRequest) -> Caller:
+    def caller(self, request: Request) -> Caller:
         if not self._callers:
             return _ANONYMOUS
-        for key in (presented_key(request), request.headers.get("x-api-key", "")):
+        for key in (presented_key(request), request.header(b"x-api-key")):
             if caller := self._callers.get(_digest(key)):
                 return caller
         if self.is_admin(request):
@@ -69,5 +68,5 @@ class Access:
         error.headers["WWW-Authenticate"] = "Bearer"
         raise error
 
-    def is_admin(self, request: web.BaseRequest) -> bool:
+    def is_admin(self, request: Request) -> bool:
         return _digest(presented_key(request)) == self._admin

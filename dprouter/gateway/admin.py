@@ -7,9 +7,7 @@ import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-
-import msgspec
-from aiohttp import web
+from urllib.parse import parse_qsl
 
 from dprouter.config import ConfigError
 from dprouter.fleet.fleet import Fleet
@@ -17,6 +15,8 @@ from dprouter.fleet.reconciler import Progress
 from dprouter.fleet.replica import Replica
 from dprouter.gateway.access import Access
 from dprouter.gateway.errors import ApiError
+from dprouter.gateway.http.request import Request
+from dprouter.gateway.http.response import Response, json_response
 from dprouter.gateway.relay import Relay
 from dprouter.gateway.tiers import came_via
 from dprouter.telemetry.engine_metrics import merged
@@ -50,68 +50,62 @@ class AdminApi:
     rollout: Progress
     reload_config: Callable[[], Awaitable[int]]
 
-    async def health(self, request: web.BaseRequest, trace: Trace) -> web.Response:
+    async def health(self, request: Request, trace: Trace) -> Response:
         came_via(request)
         if self.relay.admitting and self.fleet.can_serve:
-            return web.json_response({"status": "ok"})
+            return json_response({"status": "ok"})
         status = "no replica is ready" if self.relay.admitting else "shutting down"
-        return web.json_response({"status": status}, status=503, headers={"Retry-After": "5"})
+        response = json_response({"status": status}, 503)
+        response.headers["Retry-After"] = "5"
+        return response
 
-    async def livez(self, request: web.BaseRequest, trace: Trace) -> web.Response:
-        return web.json_response({"status": "ok"})
+    async def livez(self, request: Request, trace: Trace) -> Response:
+        return json_response({"status": "ok"})
 
-    async def scrape(self, request: web.BaseRequest, trace: Trace) -> web.Response:
-        return web.Response(
-            body=Metrics(self.meters).render(), headers={"Content-Type": CONTENT_TYPE}
-        )
+    async def scrape(self, request: Request, trace: Trace) -> Response:
+        return Response(Metrics(self.meters).render(), content_type=CONTENT_TYPE)
 
-    async def scrape_engines(self, request: web.BaseRequest, trace: Trace) -> web.Response:
+    async def scrape_engines(self, request: Request, trace: Trace) -> Response:
         """From the fleet's own scrapes, so no engine is waited for."""
         backends = (backend for pool in self.fleet.pools.values() for backend in pool.backends)
         body = await asyncio.to_thread(merged, {b.id: b.target.exposition for b in backends})
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+        return Response(body, content_type=CONTENT_TYPE)
 
-    async def page(self, request: web.BaseRequest, trace: Trace, name: str) -> web.Response:
+    async def page(self, request: Request, trace: Trace, name: str) -> Response:
         file = _PAGE / (name or "index.html")
         if file.suffix not in _PAGE_TYPES or not os.path.isfile(file):
             raise ApiError(404, "There is no such file.")
-        kind = {"Content-Type": f"{_PAGE_TYPES[file.suffix]}; charset=utf-8"}
-        return web.Response(body=file.read_bytes(), headers=_PAGE_HEADERS | kind)
+        content_type = f"{_PAGE_TYPES[file.suffix]}; charset=utf-8"
+        return Response(file.read_bytes(), 200, content_type, dict(_PAGE_HEADERS))
 
-    async def log(self, request: web.BaseRequest, trace: Trace, name: str) -> web.Response:
+    async def log(self, request: Request, trace: Trace, name: str) -> Response:
         if self.fleet.config.api_keys and not self.access.is_admin(request):
             raise _admin_only()  # an engine can be told to log other people's prompts
-        path, lines = (
-            self.fleet.site.log_of(self._replica(name).spec.id),
-            request.query.get("lines", ""),
-        )
-        count = int(lines[:9]) if lines.isdecimal() else 100
-        text, cursor = await asyncio.to_thread(
-            read_log, path, request.query.get("cursor", ""), count
-        )
-        return web.json_response({"text": printable(text), "cursor": cursor})
+        path = self.fleet.site.log_of(self._replica(name).spec.id)
+        query = dict(parse_qsl(request.query))
+        count = int(lines[:9]) if (lines := query.get("lines", "")).isdecimal() else 100
+        text, cursor = await asyncio.to_thread(read_log, path, query.get("cursor", ""), count)
+        return json_response({"text": printable(text), "cursor": cursor})
 
-    async def status(self, request: web.BaseRequest, trace: Trace) -> web.Response:
+    async def status(self, request: Request, trace: Trace) -> Response:
         self.access.caller(request)
         status = fleet_status(self.meters) | {"rollout": self.rollout}
-        return web.json_response(body=msgspec.json.encode(status))
+        return json_response(status)
 
-    async def reload(self, request: web.BaseRequest, trace: Trace) -> web.Response:
+    async def reload(self, request: Request, trace: Trace) -> Response:
         self._require_admin(request)
         try:
-            return web.json_response({"rollout": await asyncio.shield(self.reload_config())})
+            return json_response({"rollout": await asyncio.shield(self.reload_config())})
         except ConfigError as error:
             raise ApiError(400, str(error), "invalid_config") from None
 
-    async def order(
-        self, request: web.BaseRequest, trace: Trace, name: str, order: str
-    ) -> web.Response:
+    async def order(self, request: Request, trace: Trace, name: str, order: str) -> Response:
         self._require_admin(request)
         replica = self._replica(name)
         if replica in self.fleet.leaving:
             raise ApiError(409, f"{replica.spec.id} is being replaced or removed.")
         self.fleet.order(replica, restart=order == "restart")
-        return web.json_response({"id": replica.spec.id, "restarts": replica.restarts.total()})
+        return json_response({"id": replica.spec.id, "restarts": replica.restarts.total()})
 
     def _replica(self, id: str) -> Replica:
         if id not in self.fleet.replicas:
@@ -119,7 +113,7 @@ class AdminApi:
             raise ApiError(404, f"There is no such replica. The replicas are: {known}.")
         return self.fleet.replicas[id]
 
-    def _require_admin(self, request: web.BaseRequest) -> None:
+    def _require_admin(self, request: Request) -> None:
         if not self.access.is_admin(request):
             raise _admin_only()
         if not self.relay.admitting:

@@ -7,7 +7,6 @@ import time
 from typing import Any
 
 import msgspec
-from aiohttp import web
 
 from dprouter.fleet.box import VIA
 from dprouter.fleet.fleet import Fleet
@@ -15,6 +14,8 @@ from dprouter.gateway.access import Access, Caller
 from dprouter.gateway.body import Body
 from dprouter.gateway.call import Call
 from dprouter.gateway.errors import ApiError
+from dprouter.gateway.http.request import Request
+from dprouter.gateway.http.response import Response, json_response
 from dprouter.gateway.intake import Intake
 from dprouter.gateway.names import Model, models_of, resolve
 from dprouter.gateway.prompt import read_prompt
@@ -24,7 +25,8 @@ from dprouter.gateway.stored import Holder
 from dprouter.gateway.tiers import came_via, describe
 from dprouter.telemetry.trace import Trace
 
-_PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
+_PASSED_ON = {b"traceparent", b"tracestate", b"anthropic-version", b"anthropic-beta"}
+_VIA = VIA.encode()
 _SAFE_QUERY = re.compile(r"[\w%=&.\[\]-]{1,1000}", re.ASCII)
 
 
@@ -36,9 +38,7 @@ class ModelApi:
         self._intake = intake
         self._created = int(time.time())
 
-    async def call(
-        self, request: web.BaseRequest, trace: Trace, route: Route
-    ) -> web.StreamResponse:
+    async def call(self, request: Request, trace: Trace, route: Route) -> Response | None:
         caller = self._access.caller(request)
         trace.key = caller.tenant.name
         body, prompt = await self._intake.read(request, route)
@@ -56,13 +56,13 @@ class ModelApi:
             self._intake.release(body)
 
     async def stored_response(
-        self, request: web.BaseRequest, trace: Trace, response: str, action: str
-    ) -> web.StreamResponse:
+        self, request: Request, trace: Trace, response: str, action: str
+    ) -> Response | None:
         caller = self._access.caller(request)
         holder = self._holder_of(response, caller)
         if holder is None or holder.pool not in self._fleet.pools:
             raise _no_such_response()
-        query = request.rel_url.raw_query_string
+        query = request.query
         path = f"/v1/responses/{response}{action}{f'?{query}' * bool(_SAFE_QUERY.fullmatch(query))}"
         method = "GET" if request.method == "HEAD" else request.method
         route = Route(path, api=Api.RESPONSES, method=method, runs_model=False)
@@ -73,31 +73,31 @@ class ModelApi:
         call.restrict(lambda spec: spec.id == holder.replica)
         return await self._forward(request, call)
 
-    async def models(self, request: web.BaseRequest, trace: Trace) -> web.Response:
+    async def models(self, request: Request, trace: Trace) -> Response:
         models = models_of(self._fleet, self._access.caller(request))
         listed = [self._describe(name, model) for name, model in models.items()]
         if fronts := came_via(request):
             for entry, model in zip(listed, models.values(), strict=True):
                 box = describe(self._fleet.pools[model.pool], fronts)
                 entry["dprouter"] = msgspec.to_builtins(box)
-        return web.json_response({"object": "list", "data": listed, "has_more": False})
+        return json_response({"object": "list", "data": listed, "has_more": False})
 
-    async def model(self, request: web.BaseRequest, trace: Trace, name: str) -> web.Response:
+    async def model(self, request: Request, trace: Trace, name: str) -> Response:
         model = resolve(self._fleet, self._access.caller(request), name)
-        return web.json_response(self._describe(name, model))
+        return json_response(self._describe(name, model))
 
-    async def _forward(self, request: web.BaseRequest, call: Call) -> web.StreamResponse:
+    async def _forward(self, request: Request, call: Call) -> Response | None:
         call.trace.key, call.trace.model = call.caller.tenant.name, call.model
-        if VIA in request.headers:
+        if _VIA in request.headers:
             call.via = came_via(request)
         if adapter := call.adapter:
             replicas = self._fleet.replicas
             call.restrict(
                 lambda spec: spec.id in replicas and adapter in replicas[spec.id].adapters
             )
-        for name in _PASSED_ON:
-            if (value := request.headers.get(name)) and value.isascii() and value.isprintable():
-                call.header_lines += f"{name}: {value}\r\n"
+        for name in _PASSED_ON.intersection(request.headers):
+            if (value := request.header(name)) and value.isascii() and value.isprintable():
+                call.header_lines += f"{name.decode()}: {value}\r\n"
         return await self._relay.answer(request, call)
 
     def _holder_of(self, response: str, caller: Caller) -> Holder | None:

@@ -7,8 +7,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from aiohttp import web
-
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.probes import is_out_of_descriptors
 from dprouter.gateway.body import Buffer
@@ -16,6 +14,7 @@ from dprouter.gateway.call import Call
 from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError, Disconnected, OutOfDescriptors, engine_error
 from dprouter.gateway.events import EventFilter, Usage, summary_of
+from dprouter.gateway.http.response import Response
 from dprouter.gateway.pacer import Pacer
 from dprouter.gateway.routes import Api
 from dprouter.gateway.sent import Sent
@@ -25,7 +24,7 @@ from dprouter.upstream import Connection, Upstreams
 
 
 class Attempt:
-    """Tokens pass in the connection's callbacks; `run` wakes only to commit, drain or end."""
+    """Tokens pass in the connection's callbacks; `run` wakes only when the reply ends."""
 
     _connection: Connection
 
@@ -39,14 +38,14 @@ class Attempt:
         self._sent = sent
         self._pacer = pacer
         self._loop = asyncio.get_running_loop()
-        self._news: asyncio.Future[None] | None = None
+        self._ended: asyncio.Future[None] | None = None
         self._status = 0
         self._reply_headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
         self._events: EventFilter | None = None
         self._splice: Splice | None = None
         self._whole: bool | None = None  # None until the reply ends
-        self._client_behind = self._revoked = False
+        self._revoked = False
         self.was_delivered = False
         self.came_after_trouble = self._endpoint.inquest.is_pending
         self.usage: Usage | None = None
@@ -62,7 +61,7 @@ class Attempt:
 
     async def run(
         self, upstreams: Upstreams, changes: Mapping[str, Any] = {}, splice: Splice | None = None
-    ) -> web.Response | None:
+    ) -> Response | None:
         """Return the reply, or None once it has been streamed. Raise `ApiError` if it fails."""
         self._splice = splice
         request = self._call.encode_for(self._endpoint, changes)
@@ -73,7 +72,7 @@ class Attempt:
         # There was no idle connection, or the engine had just closed it.
         if not self._status and not self._revoked:
             await self._exchange(await self._connect(upstreams), request)
-        return await self._outcome()
+        return self._outcome()
 
     async def _connect(self, upstreams: Upstreams) -> Connection:
         try:
@@ -89,30 +88,19 @@ class Attempt:
         try:
             connection.send(request, self)
             self.was_delivered = True
-            while self._whole is None:
-                if self._client_behind:
-                    await self._catch_up()
-                else:
-                    self._news = self._loop.create_future()
-                    await self._news
+            if self._whole is None:
+                self._ended = self._loop.create_future()
+                await self._ended
         finally:
             connection.cancel(self)
 
-    async def _catch_up(self) -> None:
-        await self._client.commit()
-        await self._client.drain()
-        self._client_behind = False
-        self._resume()
-
-    async def _outcome(self) -> web.Response | None:
+    def _outcome(self) -> Response | None:
         if (events := self._events) is not None:
             # Of a route that the config added we know nothing, so a clean end has to do.
             route = self._call.route
             is_unknown = route.api is Api.OPENAI and not route.is_completion
             if self._whole and is_unknown and (held := events.accept_end()):
                 self._client.write(held)
-            if self._client_behind or events.complete:
-                await self._client.commit()
             if not (events.complete or (self._splice and self._splice.stopped)):
                 cut = self._disconnected("stopped before the end of its answer")
                 raise self._blamed(events.error) if events.error else cut
@@ -124,18 +112,15 @@ class Attempt:
         body = b"".join(self._body)
         if self._status >= 400:
             raise self._blamed(engine_error(body, self._status))
-        if self._status >= 300 or self._client.response is not None:
+        if self._status >= 300 or self._client.is_committed:
             raise ApiError(502, f"The engine gave an unexpected reply, with status {self._status}.")
         reply = summary_of(body)
         self.usage = reply.usage
         if reply.id and self.on_response_id:
             self.on_response_id(reply.id)
         content_type = self._reply_headers.get(b"content-type", b"application/json")
-        return web.Response(
-            status=self._status,
-            body=self._endpoint.rename(body),
-            headers={"Content-Type": content_type.decode("latin-1"), **self.headers},
-        )
+        body = self._endpoint.rename(body)
+        return Response(body, self._status, content_type.decode("latin-1"), self.headers)
 
     def _blamed(self, error: ApiError) -> ApiError:
         """Some engines answer a client's mistake with a 500."""
@@ -176,8 +161,10 @@ class Attempt:
         if self._splice and not (events := self._splice.feed(events)):
             return
         self._sent.add(events)
-        if not self._client.write(events):
-            self._wait_for_client()
+        self._client.write(events)
+        if self._client.connection.is_behind:
+            self._connection.pause()
+            self._client.connection.on_caught_up = self._resume
         elif self._pacer.should_pause(now):
             self._connection.pause()
             self._pacer.resume_later(self._resume, now)
@@ -186,27 +173,18 @@ class Attempt:
 
     def on_end(self, *, whole: bool) -> None:
         self._whole = whole
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._news and not self._news.done():
-            self._news.set_result(None)
-
-    def _wait_for_client(self) -> None:
-        if self._client.response is not None:
-            self._connection.pause()
-        self._client_behind = True
-        self._wake()
+        if self._ended and not self._ended.done():
+            self._ended.set_result(None)
 
     def _resume(self) -> None:
-        if self._whole is None and not self._client_behind:
+        if self._whole is None and not self._client.connection.is_behind:
             self._connection.resume()
 
     def _revoke(self) -> None:
         """Leave a replica that is being taken out, once what it has sent has been read."""
         self._revoked = True
         if self.was_delivered and self._whole is None:
-            if self._client_behind:
+            if self._client.connection.is_behind:
                 self._loop.call_later(1, self._revoke)
             else:
                 self._hang_up()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from aiohttp import web
+from dprouter.gateway.http.request import Request
+from dprouter.gateway.http.response import Response
 
 _HEADER_NAMES = re.compile(r"[A-Za-z0-9, -]{1,2000}")
 
 
-def headers(request: web.BaseRequest, origins: Sequence[str]) -> dict[str, str]:
-    allowed = (origin for origin in origins if origin in ("*", request.headers.get("Origin")))
+def headers(request: Request, origins: Sequence[str]) -> dict[str, str]:
+    allowed = (origin for origin in origins if origin in ("*", request.header(b"origin")))
     if (origin := next(allowed, None)) is None:
         return {"Vary": "Origin"}
     return {
@@ -21,14 +22,14 @@ def headers(request: web.BaseRequest, origins: Sequence[str]) -> dict[str, str]:
     }
 
 
-def preflight(request: web.BaseRequest, origins: Sequence[str]) -> web.Response:
+def preflight(request: Request, origins: Sequence[str]) -> Response:
     if "Access-Control-Allow-Origin" not in headers(request, origins):
-        return web.Response(status=403, text="This origin is not in `cors_origins`.")
+        return Response(b"This origin is not in `cors_origins`.", 403, "text/plain")
     # SDKs send headers of their own, so any list of plain names is granted.
-    asked = request.headers.get("Access-Control-Request-Headers", "")
+    asked = request.header(b"access-control-request-headers")
     granted = {
         "Access-Control-Allow-Methods": "GET, POST, DELETE",
         "Access-Control-Allow-Headers": asked if _HEADER_NAMES.fullmatch(asked) else "*",
         "Access-Control-Max-Age": "600",
     }
-    return web.Response(status=204, headers=granted)
+    return Response(status=204, headers=granted)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import msgspec
-from aiohttp import web
 
+from dprouter.gateway.http.response import Response
 from dprouter.gateway.routes import Api
 
 _MAX_PLAIN_TEXT = 2000
@@ -53,16 +53,8 @@ class ApiError(Exception):
         error |= {"code": self.code} if self.code else {}  # a front tells refusals by it
         return msgspec.json.encode({"type": "error", "error": error})
 
-    def response(self, api: Api = Api.OPENAI) -> web.Response:
-        response = web.Response(
-            status=self.status,
-            body=self.body(api),
-            content_type="application/json",
-            headers=self.headers,
-        )
-        if self.closes_connection:
-            response.force_close()
-        return response
+    def response(self, api: Api = Api.OPENAI) -> Response:
+        return Response(self.body(api), self.status, headers=dict(self.headers))
 
     def event(self, api: Api) -> bytes:
         if api is Api.OPENAI:

@@ -7,8 +7,6 @@ import dataclasses
 import functools
 from dataclasses import dataclass, field
 
-from aiohttp import web
-
 from dprouter.fleet.box import REFUSALS
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.fleet import Fleet
@@ -21,6 +19,7 @@ from dprouter.gateway.call import Call
 from dprouter.gateway.counting import count_answer, usage_event
 from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError, Disconnected
+from dprouter.gateway.http.response import Response
 from dprouter.gateway.pacer import Pacer
 from dprouter.gateway.restraint import Quarantine, RetryBudget
 from dprouter.gateway.routes import Api
@@ -67,7 +66,7 @@ class Exchange:
         self._was_at_a_crash = False
         self._carried = 0  # tokens of the answer that the last attempt was given as prompt
 
-    async def run(self) -> web.Response | None:
+    async def run(self) -> Response | None:
         """Return the reply, or None once it has been streamed."""
         call, services, trace = self._call, self._services, self._call.trace
         booked = self._demand.tokens if call.route.runs_model else 0
@@ -91,7 +90,7 @@ class Exchange:
             self._sent.forget()
             call.caller.allowance.settle(booked, trace.prompt_tokens + trace.generated_tokens)
 
-    async def _make(self, attempt: Attempt, lease: Lease[Endpoint]) -> web.Response | None:
+    async def _make(self, attempt: Attempt, lease: Lease[Endpoint]) -> Response | None:
         call, backend, trace = self._call, lease.backend, self._call.trace
         status, is_resumed = CLIENT_LEFT, not self._sent.is_empty
         trace.resumes += is_resumed
@@ -118,7 +117,7 @@ class Exchange:
         finally:
             settle(call, lease, attempt.usage, status, self._carried, self._services.meters)
 
-    async def _resume(self, attempt: Attempt, endpoint: Endpoint) -> web.Response | None:
+    async def _resume(self, attempt: Attempt, endpoint: Endpoint) -> Response | None:
         call, said = self._call, self._sent.text()
         kept = resume.kept_text(call, said)
         tokens = await count_answer(call, kept, self._sent.text_events, endpoint)

@@ -8,12 +8,12 @@ import random
 import re
 from collections.abc import Awaitable, Callable
 
-from aiohttp import web
-
 from dprouter.gateway import cors
 from dprouter.gateway.admin import AdminApi
 from dprouter.gateway.api import ModelApi
 from dprouter.gateway.errors import ApiError
+from dprouter.gateway.http.request import Request
+from dprouter.gateway.http.response import Response
 from dprouter.gateway.routes import ROUTES, Api, extra_route
 from dprouter.telemetry.meters import Meters
 from dprouter.telemetry.trace import Trace
@@ -21,7 +21,7 @@ from dprouter.telemetry.trace import Trace
 log = logging.getLogger("dprouter")
 
 # Takes the request, its trace, and what the path's pattern captured.
-Handler = Callable[..., Awaitable[web.StreamResponse]]
+Handler = Callable[..., Awaitable[Response | None]]
 
 
 class Front:
@@ -49,7 +49,7 @@ class Front:
         ]
         self._table = [(verb, re.compile(path, re.ASCII), to) for verb, path, to in table]
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def handle(self, request: Request) -> Response | None:
         trace = Trace(f"req_{random.getrandbits(96):024x}", self._clock())
         route = ROUTES.get(path := request.path)
         if route is None:
@@ -69,21 +69,22 @@ class Front:
                 log.exception("%s: a bug in dprouter", trace.id)
                 error = ApiError(500, "dprouter failed. Its log has the details.")
             trace.status, trace.refusal = error.status, error.code
-            clients_api = Api.ANTHROPIC if "anthropic-version" in request.headers else Api.OPENAI
+            request.keeps_alive &= not error.closes_connection
+            clients_api = Api.ANTHROPIC if b"anthropic-version" in request.headers else Api.OPENAI
             response = error.response(route.api if route else clients_api)
         finally:
             if trace.route or trace.model:
                 trace.seconds = self._clock() - trace.began
                 self._meters.finish(trace)
-        if not response.prepared:
+        if response:
             response.headers["x-request-id"] = trace.id
             if origins := self._fleet.config.cors_origins:
                 response.headers.update(cors.headers(request, origins))
         return response
 
     async def _look_up(
-        self, request: web.BaseRequest, trace: Trace, path: str, *, is_post_route: bool
-    ) -> web.StreamResponse:
+        self, request: Request, trace: Trace, path: str, *, is_post_route: bool
+    ) -> Response | None:
         method = "GET" if request.method == "HEAD" else request.method
         allowed = ["POST"] if is_post_route else []
         for verb, pattern, handler in self._table:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import asyncio
 import codecs
 
-from aiohttp import HttpVersion11, StreamReader, web
-from aiohttp.http import HttpProcessingError
-
 from dprouter.fleet.fleet import Fleet
 from dprouter.gateway.body import Body, LargeBody
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.form import Form, boundary_of
+from dprouter.gateway.http.request import Request
 from dprouter.gateway.inflate import Inflater
 from dprouter.gateway.outline import LARGE, Outliner, outline
 from dprouter.gateway.prompt import Prompt, read_prompt
@@ -24,13 +22,12 @@ class Intake:
         self._outliner = Outliner()
         self._held = 0  # bytes, in bodies that are arriving or not yet released
 
-    async def read(self, request: web.BaseRequest, route: Route) -> tuple[Body, Prompt]:
+    async def read(self, request: Request, route: Route) -> tuple[Body, Prompt]:
         """The caller must `release` the body."""
-        content = request.content
-        is_plain = not route.is_form and "Content-Encoding" not in request.headers
-        if is_plain and content.is_eof() and content.total_bytes <= LARGE:
-            self._check_room(content.total_bytes, content.total_bytes)
-            body = Body(content.read_nowait())
+        is_plain = not route.is_form and b"content-encoding" not in request.headers
+        if is_plain and request.is_whole and request.received <= LARGE:
+            self._check_room(request.received, request.received)
+            body = Body(request.take())
             prompt = read_prompt(body, route.prompt_fields)
         else:
             body, prompt = await self._read_gradually(request, route)
@@ -43,52 +40,33 @@ class Intake:
     async def aclose(self) -> None:
         await self._outliner.aclose()
 
-    async def _read_gradually(self, request: web.BaseRequest, route: Route) -> tuple[Body, Prompt]:
+    async def _read_gradually(self, request: Request, route: Route) -> tuple[Body, Prompt]:
         buffer = bytearray()
         try:
-            content_type = request.headers.get("Content-Type", "")
-            boundary = boundary_of(content_type) if route.is_form else None
+            boundary = boundary_of(request.header(b"content-type")) if route.is_form else None
             await self._receive(request, buffer)
             return await self._parse(memoryview(buffer), route, boundary)
-        except ApiError as error:
-            error.closes_connection = not request.content.is_eof()
-            raise
         finally:
             self._held -= len(buffer)
 
-    async def _receive(self, request: web.BaseRequest, buffer: bytearray) -> None:
-        encoding = request.headers.get("Content-Encoding", "").lower()
+    async def _receive(self, request: Request, buffer: bytearray) -> None:
+        encoding = request.header(b"content-encoding").lower()
         inflater = None if encoding in ("", "identity") else Inflater(encoding)
-        declared = request.content_length or 0
+        declared = int(request.header(b"content-length").lstrip("0") or 0)
         self._check_room(declared, declared)
-        expects = request.headers.get("Expect", "").lower() == "100-continue"
-        if expects and request.version >= HttpVersion11:
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0  # the real reply has yet to begin
+        if request.header(b"expect").lower() == "100-continue" and request.is_http_1_1:
+            request.connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-        while data := await self._next_data(request.content):
+        while data := await request.connection.read(request):
             if inflater is None:
                 self._keep(data, buffer)
                 continue
-            self._check_room(request.content.total_bytes, 0)  # it might inflate to nothing
+            self._check_room(request.received, 0)  # it might inflate to nothing
             for piece in inflater.feed(data):
                 self._keep(piece, buffer)
                 await asyncio.sleep(0)
         if inflater:
             inflater.finish()
-
-    async def _next_data(self, content: StreamReader) -> bytes:
-        patience = self._fleet.config.limits.read_timeout
-        try:
-            if (data := content.read_nowait()) or content.is_eof():
-                return data
-            async with asyncio.timeout(patience):
-                return await content.readany()
-        except TimeoutError:
-            message = f"No more of the body came for {patience:g} s (`limits.read_timeout`)."
-            raise ApiError(408, message, "request_timeout") from None
-        except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-            raise ApiError(400, "The body is cut short or badly chunked.", "invalid_http") from None
 
     def _keep(self, data: bytes, buffer: bytearray) -> None:
         self._check_room(len(buffer) + len(data), len(data))

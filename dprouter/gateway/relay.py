@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from aiohttp import web
-
 from dprouter.fleet.fleet import Fleet
 from dprouter.gateway.call import Call
 from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.events import DONE
 from dprouter.gateway.exchange import Exchange, Services
+from dprouter.gateway.http.request import Request
+from dprouter.gateway.http.response import Response
 from dprouter.gateway.routes import Api
 from dprouter.gateway.waiting import WaitingRoom
 from dprouter.telemetry.meters import Meters
@@ -27,7 +27,7 @@ class Relay:
         self.stored = self._services.stored
         self.admitting = True
 
-    async def answer(self, request: web.BaseRequest, call: Call) -> web.StreamResponse:
+    async def answer(self, request: Request, call: Call) -> Response | None:
         if not self.admitting:
             raise _shutting_down()
         client = ClientStream(request, call.id, self._services.fleet.config.cors_origins)
@@ -47,21 +47,25 @@ class Relay:
                 self._open_calls.remove(task)
                 self._streams.discard(client)
         except ApiError as error:
-            if client.response is None:
+            if not client.is_committed:
                 raise
             call.trace.status, call.trace.refusal = error.status, error.code
-            return await client.finish(error.event(call.route.api))
+            client.finish(error.event(call.route.api))
+            return None
+        except Exception:
+            if client.is_committed:  # or the 500 would land in the middle of the stream
+                client.connection.transport.abort()
+            raise
         call.trace.status = 200
         if response is None:
-            return await client.finish(DONE if call.route.api is Api.OPENAI else b"")
+            client.finish(DONE if call.route.api is Api.OPENAI else b"")
         return response
 
     async def keep_streams_alive(self) -> None:
         while True:
             await asyncio.sleep(1)
-            for client in list(self._streams):
-                if client in self._streams:
-                    await client.pass_a_second()
+            for client in self._streams:
+                client.pass_a_second()
 
     async def drain(self) -> None:
         """Stop admitting, and wait for the open calls to end."""

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import re
 
-from aiohttp import web
-
 from dprouter.fleet.box import OWN_ID, VIA, Box
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.gateway.errors import ApiError
+from dprouter.gateway.http.request import Request
 from dprouter.routing.pool import Pool
 
 _MAX_HOPS = 8
 
 
-def came_via(request: web.BaseRequest) -> list[str]:
+def came_via(request: Request) -> list[str]:
     """The gateways that a request has been through. Raise if it is going in circles."""
-    gateways = re.findall(r"\b[0-9a-f]{12}\b", request.headers.get(VIA, ""))
+    gateways = re.findall(r"\b[0-9a-f]{12}\b", request.header(VIA.encode()))
     if OWN_ID in gateways or len(gateways) >= _MAX_HOPS:
         message = "This request has been here before: a gateway is among its own backends."
         raise ApiError(508, message, "loop")

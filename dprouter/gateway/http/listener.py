@@ -1,23 +1,15 @@
-"""The HTTP server."""
+"""The socket that clients connect to, and its certificate."""
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import errno
 import socket
 import ssl
-from collections.abc import AsyncIterator
-
-from aiohttp import web
 
 from dprouter.config import Config
 from dprouter.diagnosis.finding import Finding, Problem
-from dprouter.fleet.fleet import Fleet
-from dprouter.gateway.connections import Server
-from dprouter.gateway.front import Front
 
-_BACKLOG = 65535  # the kernel lowers it to net.core.somaxconn
+BACKLOG = 65535  # the kernel lowers it to net.core.somaxconn
 
 
 def listen(config: Config) -> socket.socket:
@@ -25,8 +17,8 @@ def listen(config: Config) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda info: info[0] != socket.AF_INET)
-        return socket.create_server(
-            address, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        listener = socket.create_server(
+            address, family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
         )
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
@@ -34,6 +26,8 @@ def listen(config: Config) -> socket.socket:
             raise config.mistake(("host",), message) from None
         fix = f"Pass another --port, or stop what `ss -ltnp 'sport = :{port}'` shows."
         raise Problem(Finding("port-in-use", f"Port {port} is taken.", fix, str(error))) from None
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # connections inherit it
+    return listener
 
 
 def url_of(listener: socket.socket, *, tls: bool) -> str:
@@ -57,19 +51,3 @@ def load_certificate(
         why = why if isinstance(error, ssl.SSLError) else str(error.strerror)
         raise config.mistake(("tls",), f"can't use the certificate and key: {why}") from None
     return context or fresh
-
-
-@contextlib.asynccontextmanager
-async def serving(
-    listener: socket.socket, tls: ssl.SSLContext | None, front: Front, fleet: Fleet
-) -> AsyncIterator[None]:
-    server = Server(front.handle)
-    runner = web.ServerRunner(server, shutdown_timeout=1)
-    await runner.setup()
-    sweep = asyncio.create_task(server.cut_off_slow_heads(lambda: fleet.config.limits.read_timeout))
-    try:
-        await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=tls).start()
-        yield
-    finally:
-        sweep.cancel()
-        await runner.cleanup()

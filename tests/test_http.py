@@ -1,0 +1,189 @@
+"""The HTTP server itself. h11, a strict parser that the gateway doesn't use, reads the replies."""
+
+import contextlib
+import json
+import socket
+
+import h11
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dprouter.gateway.errors import ApiError
+from dprouter.gateway.http.parser import LONGEST_HEAD, MOST_HEADERS, MOST_PIPELINED, RequestParser
+from tests.support.gateway import HELLO, events_of, text_of, until
+from tests.support.raw import BODY, head, shared_gateway, status_on
+from tests.support.standin import answer
+
+LIVE = b"GET /livez HTTP/1.1\r\nHost: x\r\n\r\n"
+LAST = LIVE.replace(b"Host", b"Connection: close\r\nHost")
+H2C = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk")
+STREAMED = BODY[:-1] + b', "stream": true}'
+
+
+@pytest.fixture(scope="module")
+def gateway(tmp_path_factory):
+    yield from shared_gateway(tmp_path_factory, api_keys=["secret-key"])
+
+
+def plain(body, *lines, **options):
+    return head(len(body), *lines, **options) + body
+
+
+def chunked(body, *lines, trailer=b"", **options):
+    return head(None, *lines, **options) + b"%x\r\n%b\r\n0\r\n%b\r\n" % (len(body), body, trailer)
+
+
+def replies(gateway, sent, method="GET"):
+    """Send bytes, and return the status and body of each reply until the gateway hangs up."""
+    with gateway.connect() as connection, connection.makefile("rb") as reader:
+        connection.sendall(sent)
+        data, found = reader.read(), []
+    while data:
+        client = h11.Connection(h11.CLIENT)
+        client.send(h11.Request(method=method, target="/", headers={"Host": "x"}.items()))
+        client.receive_data(data)
+        client.receive_data(b"")
+        start, body = client.next_event(), b""
+        while isinstance(event := client.next_event(), h11.Data):
+            body += event.data
+        assert isinstance(event, h11.EndOfMessage)
+        found.append((start.status_code, body))
+        data = client.trailing_data[0]
+    return found
+
+
+def statuses(gateway, sent):
+    return [status for status, _ in replies(gateway, sent)]
+
+
+def test_pipelined_requests_are_answered_in_order(gateway):
+    sent = plain(STREAMED) + plain(b"{") + b"\r\n" + chunked(BODY) + LAST
+    stream, bad, whole, live = replies(gateway, sent)
+    assert text_of(events_of(stream[1].decode().splitlines())) == answer(HELLO, 16)
+    assert json.loads(whole[1])["choices"][0]["message"]["content"] == answer(HELLO, 16)
+    assert (bad[0], live[0]) == (400, 200)
+
+
+def test_a_pipeline_that_is_too_deep_is_told_so(gateway):
+    assert statuses(gateway, LIVE * 2 * MOST_PIPELINED) == [200] * MOST_PIPELINED + [429]
+
+
+@pytest.mark.parametrize("framed", [plain, chunked])
+def test_an_offer_of_http_2_is_answered_in_http_1(gateway, framed):
+    assert statuses(gateway, framed(BODY, *H2C) * 2 + LAST) == [200] * 3
+
+
+def test_a_trailer_is_no_header(gateway):
+    key = b"Authorization: Bearer secret-key\r\n"
+    sent = chunked(BODY, trailer=key, key="wrong") + plain(BODY, key="wrong") + LAST
+    assert statuses(gateway, sent) == [401, 401, 200]
+
+
+def test_head_gets_no_body(gateway):
+    sent = (LIVE + LAST).replace(b"GET", b"HEAD")
+    assert replies(gateway, sent, "HEAD") == [(200, b"")] * 2
+
+
+@pytest.mark.parametrize("target", [b"http://x/livez", b"/%6civez", b"/livez?a=%"])
+def test_a_target_may_have_any_form(gateway, target):
+    assert statuses(gateway, LAST.replace(b"/livez", target)) == [200]
+
+
+MALFORMED = [
+    b"private words\r\n\r\n",
+    b"GET / HTTP/1.1\r\nprivate words\r\n\r\n",
+    b"GET http://[private/ HTTP/1.1\r\nHost: x\r\n\r\n",
+    b"GET http://x:private/ HTTP/1.1\r\nHost: x\r\n\r\n",
+    b"CONNECT private:80 HTTP/1.1\r\nUpgrade: h2c\r\n\r\n",
+    b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
+    head("private"),
+    head(None) + b"private\r\n",
+    head(None, "Content-Length: 5"),
+    head(4, "Content-Length: 5"),
+]
+
+
+@pytest.mark.parametrize("sent", MALFORMED)
+def test_malformed_http_is_a_400_that_quotes_nothing(gateway, sent):
+    (before, _), (status, body) = replies(gateway, plain(BODY) + sent)
+    assert (before, status, json.loads(body)["error"]["code"]) == (200, 400, "invalid_http")
+    assert "private" not in gateway.output + body.decode()
+
+
+def test_a_bad_chunk_later_on_is_a_400_too(gateway):
+    with gateway.connect() as connection:
+        connection.sendall(head(None, "Expect: 100-continue"))
+        assert b" 100 " in connection.recv(4096)
+        connection.sendall(b"private\r\n")
+        assert status_on(connection) == 400
+
+
+ENDLESS = b"a" * 8 * LONGEST_HEAD
+TOO_LARGE = {
+    "a header": plain(BODY, "Cookie: " + "c" * LONGEST_HEAD),
+    "many": plain(BODY, *(f"h{number}: v" for number in range(MOST_HEADERS))),
+    "an endless header": LIVE[:-2] + b"Cookie: " + ENDLESS,
+    "an endless target": b"GET /" + ENDLESS,
+    "an endless trailer": head(None) + b"0\r\nCookie: " + ENDLESS,
+}
+
+
+@pytest.mark.parametrize("what", TOO_LARGE)
+def test_a_head_has_bounds(gateway, what):
+    assert statuses(gateway, TOO_LARGE[what]) == [431]
+
+
+def test_an_early_refusal_reaches_a_client_that_is_still_sending(gateway):
+    assert statuses(gateway, plain(b" " * 30 * 2**20, key="wrong")) == [401]
+
+
+def test_a_client_that_never_reads_piles_up_no_replies(gateway):
+    process, page = psutil.Process(gateway.process.pid), LIVE.replace(b"/livez", b"/")
+    before = process.memory_info().rss
+    with gateway.connect() as connection, contextlib.suppress(ConnectionError):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for _ in range(600):  # 80 MB of replies
+            connection.sendall(page * MOST_PIPELINED)
+            gateway.get("/livez")
+        assert process.memory_info().rss - before < 20e6
+
+
+def test_a_request_behind_one_whose_client_left_is_not_run(gateway):
+    engine, held = gateway.engine(), BODY[:-1] + b', "standin": {"hold_at": 0}}'
+    engine.set(released=False)
+    cancelled = engine["cancelled"]
+    with gateway.connect() as connection:
+        connection.sendall(plain(held) * 2)
+        until(lambda: engine["active"] == 1)
+    until(lambda: engine["cancelled"] == cancelled + 1 and gateway.is_idle())
+    assert engine["active"] == 0
+
+
+def parse(pieces):
+    parser = RequestParser(None)
+    for piece in pieces:
+        parser.feed(piece)
+    return [(r.method, r.path, r.headers, r.take(), r.is_whole) for r in parser.requests]
+
+
+SOUND = [LIVE, plain(BODY), chunked(BODY, trailer=b"a: b\r\n"), plain(BODY, *H2C)]
+SOUND += [chunked(BODY, *H2C), plain(b"", "Empty:", "Cookie: a")]
+
+
+@given(st.lists(st.sampled_from(SOUND), min_size=1, max_size=4), st.integers(1, 200))
+def test_where_the_reads_fall_changes_nothing(requests, size):
+    data = b"".join(requests)
+    whole = parse([data])
+    assert [is_whole for *_, is_whole in whole] == [True] * len(requests)
+    assert parse(data[at : at + size] for at in range(0, len(data), size)) == whole
+
+
+@given(st.sampled_from(SOUND), st.integers(0, 250), st.integers(0, 9), st.binary(max_size=9))
+def test_damage_is_parsed_or_refused_as_the_clients_fault(request_bytes, at, cut, noise):
+    try:
+        outcome = len(parse([request_bytes[:at] + noise + request_bytes[at + cut :]]))
+    except ApiError as error:
+        outcome = error.status
+    assert outcome in (0, 1, 400)
