@@ -23,7 +23,7 @@ from bench.metronome import Metronome
 
 MODEL = "modelled"
 MAX_MODEL_LEN = 131_072
-TOKEN = " and"  # every token of every answer
+TOKEN = " and"  # every token of a modelled answer
 TOKEN_BYTES = len(TOKEN)
 _BLOCK_BYTES = BLOCK * TOKEN_BYTES
 _WORDS = "the and for are but not you all any can had her was one our out day get has him his how"
@@ -61,6 +61,8 @@ def engines(replicas=8, speedup=1, hardware="h100-8b", pace=None):
 class Engine:
     """Runs the model's steps in real time. A sequence's owner is called for each of its tokens."""
 
+    tokens = (TOKEN,)
+
     def __init__(self, hardware, speedup):
         self.model, self.speedup = EngineModel(hardware), speedup
         self.generated = 0
@@ -93,6 +95,7 @@ class Engine:
 class Replica:
     def __init__(self, engine):
         self.engine, self.model = engine, engine.model
+        self._texts = [msgspec.json.encode(token) for token in engine.tokens]
         self.app = web.Application(client_max_size=1 << 26)
         get, post = self.app.router.add_get, self.app.router.add_post
         get("/health", self.health)
@@ -161,13 +164,19 @@ class Replica:
 
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         await response.prepare(request)
-        transport, first, later = request.transport, reply.role() + reply.token(), reply.token()
-        if request.version >= (1, 1):
-            first, later = (b"%x\r\n%b\r\n" % (len(data), data) for data in (first, later))
+        transport, texts, is_chunked = request.transport, self._texts, request.version >= (1, 1)
+        before, _, after = reply.token().partition(msgspec.json.encode(TOKEN))
+        role, sent, start = reply.role(), 0, random.randrange(len(texts))
 
         def send():  # straight to the socket: cheaper than waking a task for each token
+            nonlocal role, sent
+            data = b""
+            while sent < sequence.generated:
+                event = b"".join((role, before, texts[(start + sent) % len(texts)], after))
+                data += b"%x\r\n%b\r\n" % (len(event), event) if is_chunked else event
+                role, sent = b"", sent + 1
             if not transport.is_closing():
-                transport.write(later if sequence.generated > 1 else first)
+                transport.write(data)
 
         await self._run(sequence, send)
         with contextlib.suppress(ConnectionError):

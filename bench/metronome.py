@@ -6,12 +6,22 @@ import itertools
 from bench.engine_model import Hardware
 
 _TICK = 0.001
+# Cut as a tokenizer would. Real tokens differ in length, and some need escapes.
+_SPEECH = (
+    'The| harbour| master| said|,| "|No| ship| leaves| before| the| fog| lifts|."| So| we| sat| in'
+    "| the| café| on| the| quay| for| |3| hours|,| and| watched| the| g|ulls| quar|rel| over| a"
+    "| crust|.|\n\n|By| noon| the| wind| had| turned|,| and| the| first| boats| were| already| out"
+    "|,| small| and| dark| against| the| water|.| Nobody| on| shore| remembered| such| a| morning"
+    "| —| not| even| the| old| pilot|,| who| had| counted| |4|0| winters| there|,| and| who| told"
+    "| everyone| so|.|\n\n"
+)
 
 
 class Metronome:
     """Takes the place of `engine_server.Engine`, and of its model. At pace 0 it answers at once."""
 
     hardware = Hardware(kv_tokens=10**7)
+    tokens = _SPEECH.split("|")
     waiting, kv_in_use, lateness = (), 0, ()
 
     def __init__(self, tokens_per_second):
@@ -24,9 +34,7 @@ class Metronome:
 
     def submit(self, sequence):
         sequence.cached_tokens = 0
-        self._advance(sequence)
-        while not self._wheel and not sequence.finished:
-            self._advance(sequence)
+        self._advance(sequence, 1 if self._wheel else sequence.answer_tokens)
         if not sequence.finished:
             self.running[sequence] = phase = next(self._phases)
             phase.add(sequence)
@@ -37,17 +45,19 @@ class Metronome:
     def abort(self, sequence):
         self.running.pop(sequence, set()).discard(sequence)
 
-    def _advance(self, sequence):
-        sequence.generated += 1
-        self.generated += 1
-        sequence.owner()
+    def _advance(self, sequence, tokens):
+        if tokens := min(tokens, sequence.answer_tokens - sequence.generated):
+            sequence.generated += tokens
+            self.generated += tokens
+            sequence.owner()
 
     def _tick(self, first):
-        last = int(self._loop.time() / _TICK)
-        for tick in range(max(first, last + 1 - len(self._wheel)), last + 1):  # behind, it slows
-            for sequence in self._wheel[tick % len(self._wheel)]:
-                if not sequence.finished:
-                    self._advance(sequence)
+        """When it is behind, a stream gets all that it is owed at once, so the pace holds."""
+        last, phases = int(self._loop.time() / _TICK), len(self._wheel)
+        for tick in range(first, min(last + 1, first + phases)):
+            owed = len(range(tick, last + 1, phases))
+            for sequence in self._wheel[tick % phases]:
+                self._advance(sequence, owed)
         self._is_ticking = bool(self.running)
         if self._is_ticking:
             self._loop.call_later(_TICK, self._tick, last + 1)
