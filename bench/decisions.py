@@ -28,7 +28,7 @@ def decision_micros(replicas, prompt_bytes=16_000, count=3000):
     """Prompts share a system prompt, and every other one continues an earlier conversation."""
     rng, pool, leases, times, turns = random.Random(0), Pool(), deque(), [], []
     for number in range(replicas):
-        pool.add(Backend(str(number), 0, None, Capacity(kv_tokens=430_000)), 0)
+        pool.add(Backend(str(number), None, Capacity(kv_tokens=430_000)), 0)
 
     def words(size):
         return " ".join(f"word{rng.randrange(10_000):04}" for _ in range(size // 9))

@@ -63,7 +63,7 @@ class Simulation:
         self.pool = Pool(RULES[rule])
         capacity = Capacity(kv_tokens=hardware.kv_tokens)
         self.backends = [
-            Backend(str(number), 0, EngineModel(hardware, speed), capacity, joined=float("-inf"))
+            Backend(str(number), EngineModel(hardware, speed), capacity, joined=float("-inf"))
             for number, speed in enumerate(speeds)
         ]
         self.pool.backends = list(self.backends)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import ssl
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, cast
 
 import httptools
@@ -33,6 +33,7 @@ class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, idle: dict[Connection, float]) -> None:
+        self.loop = asyncio.get_running_loop()
         self._idle = idle
         self._listener: Listener | None = None
         self._headers: dict[bytes, bytes] = {}
@@ -40,12 +41,13 @@ class Connection(asyncio.Protocol):
         self.on_body = self._chunks.append  # the parser calls it with no Python frame between
         self._parser = httptools.HttpResponseParser(self)
         self._complete = self._reusable = self._ends_at_close = False
-        self.exchanges = 0
+        self.is_between_events = False  # the last read ended an event, and its chunk
+        # A listener may set it then. It is offered each read, and may take whole chunks.
+        self.shortcut: Callable[[bytes], bool] | None = None
 
     def send(self, request: Sequence[bytes | memoryview], listener: Listener) -> None:
         self._listener = listener
         self._complete = self._ends_at_close = False
-        self.exchanges += 1
         if self.transport.is_closing():
             self.connection_lost(ConnectionResetError())
         else:
@@ -54,7 +56,7 @@ class Connection(asyncio.Protocol):
     def cancel(self, listener: Listener) -> None:
         """Hang up, which is how an engine learns to stop working on a request."""
         if self._listener is listener:
-            self._listener = None
+            self._listener = self.shortcut = None
             self.transport.abort()
 
     def pause(self) -> None:
@@ -69,7 +71,9 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        listener = self._listener
+        if self.shortcut and self.shortcut(data):
+            return
+        listener, self.shortcut = self._listener, None
         if listener is None:
             self.transport.abort()
             return
@@ -81,6 +85,7 @@ class Connection(asyncio.Protocol):
         if chunks := self._chunks:
             body = b"".join(chunks)
             chunks.clear()
+            self.is_between_events = data.endswith(b"\n\n\r\n") and body.endswith(b"\n\n")
             listener.on_data(body)
         if self._complete and self._listener is listener:
             self._listener = None
@@ -89,7 +94,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._idle.pop(self, None)
-        listener, self._listener = self._listener, None
+        listener, self._listener, self.shortcut = self._listener, None, None
         if listener is not None:
             listener.on_end(whole=self._ends_at_close and error is None)
 
@@ -113,7 +118,7 @@ class Connection(asyncio.Protocol):
         # An engine may refuse a request before it has read all of it.
         if self._reusable and not self.transport.get_write_buffer_size():
             self.resume()
-            self._idle[self] = asyncio.get_running_loop().time()
+            self._idle[self] = self.loop.time()
         else:
             self.transport.abort()
 

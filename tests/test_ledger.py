@@ -12,8 +12,8 @@ KINDS = ["arrive"] * 3 + ["first token", "progress", "end", "fail", "leave the q
 steps = st.lists(st.tuples(st.sampled_from(KINDS), st.integers(1, 30_000)), max_size=80)
 
 
-def fresh(id, generation=0):
-    return Backend(id, generation, None, Capacity(kv_tokens=40_000, max_concurrency=3))
+def fresh(id):
+    return Backend(id, None, Capacity(kv_tokens=40_000, max_concurrency=3))
 
 
 def debts(backend):
@@ -36,7 +36,7 @@ def test_the_ledger_returns_to_zero_after_any_mix_of_ends(policy, steps):
             pool.enqueue(tickets[-1], now)
         elif step == "restart":
             pool.remove(old := pool.backends[number % 2])
-            everyone.append(fresh(old.id, old.generation + 1))
+            everyone.append(fresh(old.id))
             pool.add(everyone[-1], now)
         elif step == "leave the queue" and tickets:
             pool.queue.remove(tickets[number % len(tickets)])

@@ -23,7 +23,7 @@ LATER = 1000.0  # long after the backends joined
 def pool_of(*capacities):
     pool = Pool()
     for number, capacity in enumerate(capacities):
-        pool.add(Backend(str(number), 0, None, Capacity(**capacity)), 0)
+        pool.add(Backend(str(number), None, Capacity(**capacity)), 0)
     return pool
 
 
@@ -50,7 +50,7 @@ def test_later_turns_find_their_cache_until_the_replica_restarts():
         assert (lease.backend, lease.cached_tokens > 1600) == (homes[seed], True)
         pool.release(lease, LATER)
     pool.remove(homes[0])
-    pool.add(Backend(homes[0].id, 1, None), LATER)
+    pool.add(Backend(homes[0].id, None), LATER)
     assert pool.acquire(demand(prompt(0)), LATER).cached_tokens == 0
 
 
@@ -119,7 +119,7 @@ def test_a_restarted_replica_is_not_flooded():
     pool = pool_of({}, {})
     for number in range(60):
         decoding(pool, demand(prompt(number, 400)))
-    pool.add(Backend("new", 1, None), LATER)
+    pool.add(Backend("new", None), LATER)
     chosen = Counter(decoding(pool, demand(prompt(-n, 400))).backend.id for n in range(100, 130))
     assert 5 < chosen["new"] < 20
 

@@ -193,7 +193,7 @@ class Replica:
         capacity = await measure_capacity(self.spec, engine.probes)
         self.adapters = await engine.probes.adapters() or frozenset()
         since = time.monotonic()
-        backend = self.backend = Backend(self.spec.id, self.restarts.total(), endpoint, capacity)
+        backend = self.backend = Backend(self.spec.id, endpoint, capacity)
         backend.replicas = max(endpoint.box.replicas, 1) if endpoint.box else 1
         self.as_last_seen = endpoint.spec
         self._pool.add(backend, asyncio.get_running_loop().time())

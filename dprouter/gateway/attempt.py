@@ -16,6 +16,7 @@ from dprouter.gateway.errors import ApiError, Disconnected, OutOfDescriptors, en
 from dprouter.gateway.events import EventFilter, Usage, summary_of
 from dprouter.gateway.http.response import Response
 from dprouter.gateway.pacer import Pacer
+from dprouter.gateway.pipe import Pipe
 from dprouter.gateway.routes import Api
 from dprouter.gateway.sent import Sent
 from dprouter.gateway.splice import Splice
@@ -43,6 +44,7 @@ class Attempt:
         self._reply_headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
         self._events: EventFilter | None = None
+        self._pipe: Pipe | None = None
         self._splice: Splice | None = None
         self._whole: bool | None = None  # None until the reply ends
         self._revoked = False
@@ -92,7 +94,7 @@ class Attempt:
                 self._ended = self._loop.create_future()
                 await self._ended
         finally:
-            connection.cancel(self)
+            self._hang_up()
 
     def _outcome(self) -> Response | None:
         if (events := self._events) is not None:
@@ -135,50 +137,43 @@ class Attempt:
         self._status = status
         self._reply_headers = headers
         if status == 200 and headers.get(b"content-type", b"").startswith(b"text/event-stream"):
-            self._events = EventFilter(
-                choices=self._call.choices, keep_usage=self._call.wants_usage
+            call, client = self._call, self._client
+            client.headers = self.headers
+            self._events = EventFilter(choices=call.choices, keep_usage=call.wants_usage)
+            self._pipe = Pipe(
+                self._connection,
+                self._events,
+                self._splice,
+                client,
+                self._sent,
+                self._lease,
+                self._pacer,
+                self._on_first_token,
             )
-            self._client.headers = self.headers
 
     def on_data(self, data: bytes) -> None:
-        if self._events is None:
+        if self._pipe is None:
             self._body.append(data)
             return
-        if not (events := self._events.feed(data)):
-            return
-        lease, now = self._lease, self._loop.time()
-        if not lease.generated:
-            lease.first_token(now)
-            self._call.pool.dispatch(now)
-            if (trace := self._call.trace).first_token_seconds is None:
-                trace.first_token_seconds = now - trace.began
-            if self.on_response_id and self._events.response_id:
-                self.on_response_id(self._events.response_id)
-        lease.progress(events.count(b"\n\n"), now)
-
-        if self._endpoint.renames:
-            events = self._endpoint.rename(events)
-        if self._splice and not (events := self._splice.feed(events)):
-            return
-        self._sent.add(events)
-        self._client.write(events)
-        if self._client.connection.is_behind:
-            self._connection.pause()
-            self._client.connection.on_caught_up = self._resume
-        elif self._pacer.should_pause(now):
-            self._connection.pause()
-            self._pacer.resume_later(self._resume, now)
+        self._pipe.feed(data)
         if self._splice and self._splice.stopped:
             self._hang_up()
 
     def on_end(self, *, whole: bool) -> None:
         self._whole = whole
+        pipe, self._pipe = self._pipe, None
+        if pipe:
+            pipe.close()
         if self._ended and not self._ended.done():
             self._ended.set_result(None)
 
-    def _resume(self) -> None:
-        if self._whole is None and not self._client.connection.is_behind:
-            self._connection.resume()
+    def _on_first_token(self, now: float) -> None:
+        self._lease.first_token(now)
+        self._call.pool.dispatch(now)
+        if (trace := self._call.trace).first_token_seconds is None:
+            trace.first_token_seconds = now - trace.began
+        if self.on_response_id and self._events and self._events.response_id:
+            self.on_response_id(self._events.response_id)
 
     def _revoke(self) -> None:
         """Leave a replica that is being taken out, once what it has sent has been read."""
@@ -191,4 +186,5 @@ class Attempt:
 
     def _hang_up(self) -> None:
         self._connection.cancel(self)
-        self.on_end(whole=False)
+        if self._whole is None:
+            self.on_end(whole=False)

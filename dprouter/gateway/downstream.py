@@ -19,45 +19,34 @@ _LAST_CHUNK = b"0\r\n\r\n"
 class ClientStream:
     """The first write is the commit point: from there on, an error can only be an event."""
 
-    __slots__ = (
-        "_is_chunked",
-        "_origins",
-        "_quiet_seconds",
-        "_request",
-        "_transport",
-        "connection",
-        "headers",
-        "is_committed",
-    )
-
     def __init__(self, request: Request, request_id: str, origins: Sequence[str]) -> None:
         self._origins = origins
         self._request = request
-        self._is_chunked = request.is_http_1_1
-        self._transport = request.connection.transport
-        self._quiet_seconds = 0
+        self.is_chunked = request.is_http_1_1
+        self.transport = request.connection.transport
+        self.quiet_seconds = 0
         self.connection = request.connection
         self.headers = {"x-request-id": request_id}  # an attempt adds to them when it is accepted
         self.is_committed = False
 
     def write(self, events: bytes, tail: bytes = b"") -> None:
-        self._quiet_seconds = 0
-        if self._is_chunked:
+        self.quiet_seconds = 0
+        if self.is_chunked:
             events = b"%x\r\n%b\r\n%b" % (len(events), events, tail) if events else tail
         if not self.is_committed:
             events = self._commit() + events
-        if not self._transport.is_closing():
-            self._transport.write(events)
+        if not self.transport.is_closing():
+            self.transport.write(events)
 
     def finish(self, ending: bytes) -> None:
         self.write(ending, _LAST_CHUNK)
 
     def pass_a_second(self) -> None:
         """Break a long silence with a comment, or a proxy on the way would give up."""
-        self._quiet_seconds += 1
+        self.quiet_seconds += 1
         is_queued = not self.is_committed and "x-dprouter-replica" not in self.headers
         longest = _LONGEST_SILENCE_IN_QUEUE if is_queued else _LONGEST_SILENCE
-        if self._quiet_seconds >= longest and not self._transport.get_write_buffer_size():
+        if self.quiet_seconds >= longest and not self.transport.get_write_buffer_size():
             self.write(b": keep-alive\n\n")
 
     def _commit(self) -> bytes:
@@ -65,5 +54,5 @@ class ClientStream:
         request.keeps_alive &= request.method != "HEAD"  # its client expects no body
         if self._origins:
             headers = headers | cors.headers(request, self._origins)
-        framing = _UNBUFFERED + _CHUNKED if self._is_chunked else _UNBUFFERED
+        framing = _UNBUFFERED + _CHUNKED if self.is_chunked else _UNBUFFERED
         return self.connection.head(200, _CONTENT_TYPE, headers, framing)

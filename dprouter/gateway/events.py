@@ -93,6 +93,11 @@ _decode_summary = msgspec.json.Decoder(Summary).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 
 
+def may_matter(events: bytes) -> bool:
+    """Whether any of them might say how the answer ends."""
+    return bool(_has_marker(events)) or events.find(b"[DONE]") >= 0
+
+
 def summary_of(reply: bytes) -> Summary:
     try:
         return _decode_summary(reply)
@@ -126,6 +131,11 @@ class EventFilter:
     def complete(self) -> bool:
         return self._unfinished <= 0 or (self._done and self.error is None)
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether a plain token that came next would pass as it is."""
+        return self.started and not (self._done or self._partial)
+
     def feed(self, data: bytes) -> bytes:
         if _CARRIAGE_RETURN in data:
             data = data.replace(b"\r", b"")
@@ -134,7 +144,7 @@ class EventFilter:
         if not data.endswith(b"\n\n"):
             whole, separator, self._partial = data.rpartition(b"\n\n")
             data = whole + separator
-        if self.started and not (self._done or _has_marker(data) or data.find(b"[DONE]") >= 0):
+        if self.started and not (self._done or may_matter(data)):
             return data
         return b"".join([self._sift(event) for event in data.split(b"\n\n") if event])
 
@@ -146,7 +156,7 @@ class EventFilter:
     def _sift(self, event: bytes) -> bytes:
         if self._done:
             return b""
-        if self.started and not (_has_marker(event) or b"[DONE]" in event):
+        if self.started and not may_matter(event):
             return event + b"\n\n"
         if not self._passes(payload_of(event)):
             return b""

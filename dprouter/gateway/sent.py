@@ -54,8 +54,10 @@ class Sent:
         self.text_events = 0
         self.obstacle: str | None = None  # why the stream can't be continued
 
-    def add(self, events: bytes) -> None:
+    def add(self, events: bytes, stands_for: int = 1) -> None:
+        """One event may hold the text of several."""
         self._events += events
+        self.text_events += stands_for - 1
         if len(self._events) > _BATCH_BYTES:
             self._compact()
 

@@ -29,10 +29,9 @@ class Capacity:
 
 @dataclass(slots=True, eq=False)
 class Backend(Generic[Target]):
-    """One generation of a replica. A restart makes a new one, which no old lease can reach."""
+    """One run of a replica's engine. A restart makes a new one, which no old lease can reach."""
 
     id: str
-    generation: int
     target: Target  # how to reach it, which is no concern of routing's
     capacity: Capacity = Capacity()
     ready: bool = True
@@ -91,6 +90,7 @@ class Lease(Generic[Target]):
         self.backend = backend
         self.demand = demand
         self.generated = 0
+        self._is_open = True
         self.on_revoke: Callable[[], None] | None = None  # called if its backend is taken out
         depth = backend.cache.match(demand.blocks)
         self.cached_tokens = demand.cached_tokens(depth)
@@ -141,8 +141,8 @@ class Lease(Generic[Target]):
             backend.prefill_since = now
 
     def progress(self, tokens: int, now: float) -> None:
-        backend = self.backend
-        if self in backend.leases:
+        if self._is_open:
+            backend = self.backend
             self.generated += tokens
             backend.context += tokens
             backend.last_progress = now
@@ -159,7 +159,7 @@ class Lease(Generic[Target]):
     def release(self, now: float, answer_tokens: int | None = None) -> bool:
         """Give the booking back, with the answer's length if it is whole. True the first time."""
         backend = self.backend
-        if self not in backend.leases:
+        if not self._is_open:
             return False
         self.end_prefill(now)
         if answer_tokens is not None:
@@ -174,7 +174,7 @@ class Lease(Generic[Target]):
         if backend.probationer is self:
             backend.probationer = None
         backend.leases.remove(self)
-        self.on_revoke = None
+        self._is_open, self.on_revoke = False, None
         backend.context -= self.generated
         self._book(-1)
         return True

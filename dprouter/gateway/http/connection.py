@@ -24,22 +24,6 @@ _NEVER = math.inf
 
 
 class Connection(asyncio.Protocol):
-    __slots__ = (
-        "_arrival",
-        "_awaited_since",
-        "_closes_at",
-        "_failure",
-        "_handler",
-        "_is_listening",
-        "_parser",
-        "_request",
-        "_server",
-        "_unread",
-        "is_behind",
-        "on_caught_up",
-        "transport",
-    )
-
     def __init__(self, server: Server) -> None:
         self._server = server
         self._parser = RequestParser(self)
@@ -52,7 +36,7 @@ class Connection(asyncio.Protocol):
         self._awaited_since = server.clock()  # a head, or more of a body
         self._closes_at = _NEVER
         self.is_behind = False  # the client is not reading as fast as we write
-        self.on_caught_up: Callable[[], None] | None = None
+        self.on_pace_change: Callable[[], None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -82,13 +66,15 @@ class Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self.is_behind = True
+        if self.on_pace_change:
+            self.on_pace_change()
 
     def resume_writing(self) -> None:
         self.is_behind = False
-        if self._request is None:
+        if self.on_pace_change:
+            self.on_pace_change()
+        elif self._request is None:
             self._take_next()
-        elif self.on_caught_up:
-            self.on_caught_up()
 
     async def read(self, request: Request) -> bytes:
         """Return more of the body, or nothing at its end."""
@@ -163,7 +149,7 @@ class Connection(asyncio.Protocol):
             self.transport.abort()
             raise
         finally:
-            self._request = self._handler = self.on_caught_up = None
+            self._request = self._handler = self.on_pace_change = None
         self._closes_at = self._server.clock() + _LONGEST_IDLE
         if request.keeps_alive:
             self._read_on()

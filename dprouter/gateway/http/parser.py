@@ -19,17 +19,6 @@ MOST_PIPELINED = 32
 
 
 class RequestParser:
-    __slots__ = (
-        "_connection",
-        "_headers",
-        "_llhttp",
-        "_since_progress",
-        "_target",
-        "arriving",
-        "is_in_head",
-        "requests",
-    )
-
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._llhttp = httptools.HttpRequestParser(self)
