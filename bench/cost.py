@@ -132,12 +132,12 @@ def spread(values, places=0):
     return f"{median} ({least}-{most})"
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=ROUTERS)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     for router in set(options.routers) - {"direct"}:
         if reason := peers.why_not(router.partition(":")[0]):
             parser.error(reason)

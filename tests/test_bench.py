@@ -1,9 +1,11 @@
 """The benchmarks over HTTP still run. No test here looks at a time."""
 
+import re
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench import peers
+from bench import cost, peers
 from bench.engine_model import BLOCK
 from bench.engine_server import MODEL, engines, prompt_for
 from bench.workloads import Request
@@ -66,6 +68,14 @@ def test_a_client_that_leaves_frees_its_cache(engine):
     with http.stream("POST", f"{engine}/v1/chat/completions", json=body):
         until(lambda: metric(engine, "kv_cache_usage_perc") > 0)
     until(lambda: metric(engine, "kv_cache_usage_perc") == 0)
+
+
+def test_the_cost_table_has_a_figure_for_each_router_and_work(capsys):
+    works = ["--work", "tokens", "64kb", "first"]
+    cost.main(["--rounds=1", *works, "--routers", "direct", "dprouter"])
+    table = capsys.readouterr().out
+    assert re.search(r"\| dprouter( \| [\d,]+ \(\S+\)){3} \|", table)
+    assert "over direct" in table
 
 
 def test_a_replay_answers_every_request_and_draws_its_plot(tmp_path, capsys):

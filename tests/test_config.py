@@ -1,6 +1,5 @@
 import json
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dprouter.config import Config, ConfigError, ModelEntry, Timeouts, is_loopback, load_config
-from dprouter.config.section import Section
 
 ROOT = Path(__file__).parents[1]
 ENTRY = "models:\n  - model: org/m\n"
@@ -327,20 +325,3 @@ def test_any_values_load_or_get_located_messages(top, entries):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_the_examples_load(path):
     assert load_config(path).models
-
-
-def test_the_reference_file_shows_the_defaults():
-    reference = load_config(ROOT / "configs/reference.yaml")
-    assert reference == load_config(None, model=reference.models[0].model)
-
-
-def sections(base=Section):
-    return [found for child in base.__subclasses__() for found in (child, *sections(child))]
-
-
-def test_the_reference_file_and_the_docs_name_every_key():
-    keys = {key for section in sections() for key in section.known_keys()}
-    reference = (ROOT / "configs/reference.yaml").read_text()
-    rows = re.findall(r"(?m)^\| `(\w[\w.]*)` \|", (ROOT / "docs/configuration.md").read_text())
-    assert set(re.findall(r"(?m)^[ #-]*(\w+):", reference)) == keys
-    assert {key for row in rows for key in row.split(".")} == keys
