@@ -11,10 +11,10 @@ from collections import deque
 
 from bench import results
 from dprouter.gateway.access import Caller
-from dprouter.gateway.body import Body
+from dprouter.gateway.bodies.body import Body
+from dprouter.gateway.bodies.prompt import read_prompt
 from dprouter.gateway.call import Call
 from dprouter.gateway.names import Model
-from dprouter.gateway.prompt import read_prompt
 from dprouter.gateway.routes import CHAT
 from dprouter.routing.demand import Tenant
 from dprouter.routing.ledger import Backend, Capacity

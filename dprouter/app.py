@@ -21,18 +21,18 @@ from dprouter.diagnosis.catalog import reaction_to
 from dprouter.fleet import strays
 from dprouter.fleet.cards import Cards, claimed_elsewhere, lost_cards
 from dprouter.fleet.fleet import Fleet
+from dprouter.fleet.hub.weights import Weights
 from dprouter.fleet.plan import make_plan
 from dprouter.fleet.racing import race
 from dprouter.fleet.reconciler import Reconciler
 from dprouter.fleet.site import Site
-from dprouter.fleet.weights import Weights
 from dprouter.gateway.access import Access
 from dprouter.gateway.admin import AdminApi
 from dprouter.gateway.api import ModelApi
+from dprouter.gateway.bodies.intake import Intake
 from dprouter.gateway.front import Front
 from dprouter.gateway.http.listener import listen, load_certificate, url_of
 from dprouter.gateway.http.server import Server
-from dprouter.gateway.intake import Intake
 from dprouter.gateway.relay import Relay
 from dprouter.gpus.inventory import read_inventory
 from dprouter.instance import Instance, claim_state_dir, published

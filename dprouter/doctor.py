@@ -13,11 +13,12 @@ from dprouter.diagnosis import checks
 from dprouter.diagnosis.catalog import finding_for
 from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet.cards import card_findings, claimed_elsewhere, lost_cards
-from dprouter.fleet.hub import ModelUnavailable, preview_model
+from dprouter.fleet.hub.fetching import preview_model
+from dprouter.fleet.hub.messages import ModelUnavailable
+from dprouter.fleet.hub.weights import is_on_a_hub
 from dprouter.fleet.launch import make_launch, redacted
-from dprouter.fleet.plan import ReplicaSpec, flag_value, make_plan
+from dprouter.fleet.plan import ReplicaSpec, make_plan
 from dprouter.fleet.preflight import Preflight, subject_of, waived
-from dprouter.fleet.weights import is_on_a_hub
 from dprouter.gateway.http.listener import listen, load_certificate
 from dprouter.gpus.inventory import read_inventory
 
@@ -78,7 +79,7 @@ class _Previews:
                     model,
                     entry.hub,
                     spec.profile.weights,
-                    revision=flag_value(entry.args, "--revision"),
+                    revision=spec.revision,
                     env={**os.environ, **entry.env},
                 )
             except ModelUnavailable as error:

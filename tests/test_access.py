@@ -45,6 +45,11 @@ def test_a_users_own_engine_key_is_the_one_sent(serve):
     assert serve(standin(env={"VLLM_API_KEY": "my-own"})).chat().status_code == 200
 
 
+def test_a_key_in_a_flag_is_read_as_the_engine_would(serve):
+    gateway = serve(standin("--api-key", "first", "--api_key=last"))
+    assert gateway.engine()["env"]["VLLM_API_KEY"] == "last"
+
+
 def test_a_key_sees_only_its_models(serve):
     keys = [{"key": "k", "models": ["m"]}]
     gateway = serve(standin(aliases=["alias"]), standin(name="private"), api_keys=keys)

@@ -23,7 +23,7 @@ from dprouter.diagnosis.checks import (
     interpreter_of,
 )
 from dprouter.diagnosis.subject import Subject
-from dprouter.fleet.plan import find_program
+from dprouter.fleet.choice import find_program
 from dprouter.fleet.profile import load_profile
 from dprouter.gpus.inventory import Gpu, Holder
 from tests.support.gateway import until

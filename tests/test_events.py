@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dprouter.gateway.errors import engine_error
-from dprouter.gateway.events import EventFilter
+from dprouter.gateway.streams.events import EventFilter
 from tests.support.gateway import events_of, text_of
 
 WIRE = Path(__file__).with_name("wire")

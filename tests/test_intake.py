@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dprouter.gateway.outline import LARGE
+from dprouter.gateway.bodies.outline import LARGE
 from dprouter.gateway.routes import ROUTES
 from tests.support.gateway import HELLO, events_of, is_gone, text_of, until
 from tests.support.raw import BODY, CHAT, head, shared_gateway, status_on
@@ -103,7 +103,7 @@ def test_a_large_image_arrives_whole_under_the_engines_name(gateway):
 def test_the_parser_of_large_bodies_is_replaced_if_it_dies(gateway):
     large = BODY + b" " * LARGE
     gateway.post(CHAT, content=large)
-    [parser] = (p for p in gateway.descendants() if "gateway.outline" in " ".join(p.cmdline()))
+    [parser] = (p for p in gateway.descendants() if "bodies.outline" in " ".join(p.cmdline()))
     parser.kill()
     until(lambda: is_gone(parser))
     assert gateway.post(CHAT, content=large).status_code == 200

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from dprouter.gateway.downstream import ClientStream
-from dprouter.gateway.events import EventFilter
 from dprouter.gateway.http.connection import Connection as ClientConnection
 from dprouter.gateway.http.request import Request
-from dprouter.gateway.pipe import Pipe
-from dprouter.gateway.sent import Sent, TextBudget
+from dprouter.gateway.streams.downstream import ClientStream
+from dprouter.gateway.streams.events import EventFilter
+from dprouter.gateway.streams.pipe import Pipe
+from dprouter.gateway.streams.sent import Sent, TextBudget
 from dprouter.routing.demand import Demand
 from dprouter.routing.ledger import Backend, Lease
 from dprouter.upstream import Connection

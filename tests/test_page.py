@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -89,6 +90,14 @@ def test_a_killed_replica_fails_and_returns(serve, visit, vllm, tmp_path):
     expect(card.locator(".fix")).to_be_hidden()
     expect(card.locator(".log")).to_have_attribute("open", "")
     expect(page.get_by_label("Prompt")).to_be_focused()
+
+    gate.unlink()
+    with ThreadPoolExecutor(1) as operator:
+        operator.submit(gateway.command, "restart", "m-1")
+        try:
+            expect(page.locator("#verdict")).to_contain_text("starting. The engine is loading.")
+        finally:
+            gate.touch()
 
     gateway.close()
     expect(headline).to_have_text("The gateway is unreachable")

@@ -3,7 +3,10 @@
 import pytest
 from aiohttp import web
 
-from dprouter.fleet.hub import ModelUnavailable, preview_model
+from dprouter.fleet.hub.fetching import preview_model
+from dprouter.fleet.hub.messages import (
+    ModelUnavailable,
+)
 from tests import test_hub
 from tests.test_hub import BASE, GGUFS, INDEX, Q8, SHARDS, content
 

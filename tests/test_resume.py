@@ -3,8 +3,8 @@ import json
 import openai
 import pytest
 
-from dprouter.gateway.sent import Sent, TextBudget
-from dprouter.gateway.splice import Splice
+from dprouter.gateway.streams.sent import Sent, TextBudget
+from dprouter.gateway.streams.splice import Splice
 from tests.support.gateway import HELLO, events_of, standin, text_of, until
 from tests.support.standin import answer, render
 

@@ -34,6 +34,8 @@ class Catalog(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     causes: dict[Cause, Entry]
     harmless: tuple[str, ...]
     came_up: tuple[str, ...]
+    idling: tuple[str, ...]
+    nccl_starts: str
     wrappers: tuple[str, ...]
     xid_phrase: str
     xids: dict[Cause, tuple[int, ...]]

@@ -583,6 +583,18 @@ came_up:
   - The server is fired up and ready to roll
   - "main: server is listening on"
 
+# Lines that are no sign of progress in a start: probes in an access log, and a stuck engine's waits.
+idling:
+  - HTTP/1.
+  - GET /
+  - POST /
+  - Waiting for
+  - waiting for
+  - No available shared memory broadcast
+
+# The last words of a group that hangs as its GPUs first talk to each other.
+nccl_starts: using nccl==
+
 # Exceptions that only report another one, and so make poor evidence.
 wrappers:
   - Engine core initialization failed

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
 
 from dprouter.diagnosis.catalog import finding_for
 from dprouter.diagnosis.finding import Problem
-from dprouter.fleet.endpoint import Endpoint
-from dprouter.fleet.health import Engine, HealthWatch
 from dprouter.fleet.probes import Health
-from dprouter.fleet.site import Site
-from dprouter.routing.ledger import Backend
+from dprouter.fleet.watch import Watch
 
 # Shares of `timeouts.hang`.
 _PROBE_AFTER = 1 / 6
@@ -22,25 +18,11 @@ _SLOW_RATE = 2000.0
 _LONGEST_UNSEEN_ANSWER = 3600.0
 
 
-class HangWatch:
-    def __init__(
-        self,
-        engine: Engine,
-        backend: Backend[Endpoint],
-        health: HealthWatch,
-        site: Site,
-        doubt: Callable[[str, bool], None],
-    ) -> None:
-        self._engine = engine
-        self._backend = backend
-        self._health = health
-        self._site = site
-        self._doubt = doubt
-        self._clock = asyncio.get_running_loop().time
-        self._alive_at = self._clock()
-        self._is_silent = False
+class HangWatch(Watch):
+    _is_silent = False
 
     async def run(self) -> None:
+        self._alive_at = _now()
         probe: asyncio.Task[None] | None = None
         try:
             while True:
@@ -62,8 +44,8 @@ class HangWatch:
                 probe.cancel()
 
     def _silence(self) -> float:
-        backend, now = self._backend, self._clock()
-        has_work = backend.leases or self._health.is_late
+        backend, now = self._backend, _now()
+        has_work = backend.leases or self._engine.probes.is_late
         if not has_work and not self._is_silent:
             self._alive_at = now
         silence = now - max(self._alive_at, backend.last_progress)
@@ -73,7 +55,7 @@ class HangWatch:
 
     async def _probe(self) -> None:
         if await self._engine.probes.one_token(timeout=None) in (Health.WELL, Health.UNKNOWN):
-            self._alive_at = self._clock()
+            self._alive_at = _now()
 
     def _computes_unseen(self, now: float) -> bool:
         """With no stream and no counter to watch, and a probe that may queue, CPU time must do."""
@@ -94,3 +76,7 @@ class HangWatch:
         # What came after the streams fell silent can't be why they did.
         went_quiet = backend.last_progress + 1
         return sum(x.work for x in backend.prefilling if x.began < went_quiet) / rate
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 
 from dprouter.diagnosis.catalog import finding_for
 from dprouter.diagnosis.finding import Problem
-from dprouter.fleet.endpoint import Endpoint
-from dprouter.fleet.local import LocalEngine
 from dprouter.fleet.probes import Health
-from dprouter.fleet.remote import RemoteEngine
-from dprouter.fleet.site import Site
-from dprouter.routing.ledger import Backend
-
-Engine = LocalEngine | RemoteEngine
+from dprouter.fleet.watch import Watch
 
 _INTERVAL = 4.0
 _RECHECK = 0.4
@@ -24,22 +17,10 @@ _FAULTS_IN_A_ROW = 5
 _PROBE_TIMEOUT = 5.0
 
 
-class HealthWatch:
+class HealthWatch(Watch):
     """Raises when the engine has to be replaced. One that is only silent is left to `HangWatch`."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        backend: Backend[Endpoint],
-        site: Site,
-        doubt: Callable[[str, bool], None],
-    ) -> None:
-        self._engine = engine
-        self._backend = backend
-        self._site = site
-        self._doubt = doubt
-        self._counts_at_last_answer = (0, 0)
-        self.is_late = False
+    _counts_at_last_answer = (0, 0)
 
     async def run(self) -> None:
         inquest = self._backend.target.inquest
@@ -61,7 +42,7 @@ class HealthWatch:
         probes = self._engine.probes
         for _ in range(_MAX_REFUSALS):
             health = await probes.health()
-            self.is_late = health is Health.LATE
+            probes.is_late = health is Health.LATE
             self._doubt("health", health is Health.UNWELL)
             if health is not Health.UNWELL:
                 return

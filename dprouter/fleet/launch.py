@@ -10,7 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dprouter.fleet.plan import ReplicaSpec, find_program, flag_value
+from dprouter.diagnosis.checks.flags import flag_value
+from dprouter.fleet.choice import find_program
+from dprouter.fleet.plan import ReplicaSpec
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _SECRET_NAME = r"(?i:[\w-]*(?:keys?|token|secret|password))"

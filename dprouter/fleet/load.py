@@ -7,16 +7,14 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Callable
 from typing import Any
 
 from dprouter.fleet.box import box_in
-from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.probes import Probes
 from dprouter.fleet.profile import Gauges
-from dprouter.fleet.site import Site
-from dprouter.routing.ledger import Backend, Capacity
+from dprouter.fleet.watch import Watch
+from dprouter.routing.ledger import Capacity
 from dprouter.routing.room import note_load
 
 # Asked more often than once a second, llama-server stops noticing clients that have left.
@@ -63,32 +61,19 @@ async def measure_capacity(spec: ReplicaSpec, probes: Probes) -> Capacity:
     return Capacity(kv_tokens, context, slots, entry.max_concurrency)
 
 
-class LoadWatch:
-    def __init__(
-        self,
-        gauges: Gauges,
-        probes: Probes,
-        backend: Backend[Endpoint],
-        site: Site,
-        doubt: Callable[[str, bool], None],
-    ) -> None:
-        self._doubt = doubt
-        self._site = site
-        self._gauges = gauges
-        self._probes = probes
-        self._backend = backend
-        self._progress: float | None = None
+class LoadWatch(Watch):
+    _progress: float | None = None
 
     async def run(self) -> None:
         site = self._site
         while True:
-            await (self._ask_box() if self._probes.endpoint.box else self._scrape())
+            await (self._ask_box() if self._backend.target.box else self._scrape())
             await asyncio.sleep(min(SCRAPE_INTERVAL, site.timeouts.hang / 4) * site.polling_stretch)
 
     async def _ask_box(self) -> None:
-        backend, endpoint = self._backend, self._probes.endpoint
+        backend, endpoint = self._backend, self._backend.target
         ours = backend.sequences
-        if box := box_in((await self._probes.listed_models()).get(endpoint.model)):
+        if box := box_in((await self._engine.probes.listed_models()).get(endpoint.model)):
             endpoint.box = box
             backend.replicas = max(box.replicas, 1)
             backend.capacity = dataclasses.replace(backend.capacity, kv_tokens=box.kv_tokens)
@@ -102,11 +87,11 @@ class LoadWatch:
         self._progress = counter
 
     async def _scrape(self) -> None:
-        backend, gauges = self._backend, self._gauges
+        backend, gauges = self._backend, self._engine.spec.profile.metrics
         if gauges.running is None:
             return
         ours = backend.sequences
-        exposition = backend.target.exposition = await self._probes.metrics()
+        exposition = backend.target.exposition = await self._engine.probes.metrics()
         if exposition:
             self._note_progress(sum(total(exposition, name) or 0 for name in gauges.progress))
         running = total(exposition, gauges.running)

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
-import shutil
-import sys
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -16,8 +13,10 @@ from pathlib import Path
 import msgspec
 
 from dprouter.config import Config, ModelEntry
+from dprouter.diagnosis.checks.flags import flag_value
 from dprouter.diagnosis.finding import Finding, Problem
-from dprouter.fleet.profile import Profile, load_profile, shipped_profiles
+from dprouter.fleet.choice import profile_for
+from dprouter.fleet.profile import Profile
 from dprouter.gpus.inventory import Gpu, Inventory
 from dprouter.gpus.placement import Ask, PlacementError, Slot, place
 
@@ -58,7 +57,11 @@ class ReplicaSpec:
     @functools.cached_property
     def weights(self) -> tuple[str, str | None]:
         """Equal for replicas that can continue each other's answers."""
-        return self.entry.model or self.entry.name, flag_value(self.entry.args, "--revision")
+        return self.entry.model or self.entry.name, self.revision
+
+    @property
+    def revision(self) -> str | None:
+        return flag_value(self.entry.args, "--revision")
 
     @property
     def group_size(self) -> int:
@@ -100,7 +103,7 @@ def make_plan(
     plan: list[ReplicaSpec] = []
     for number, entry in enumerate(config.models):
         own_slots = slots.get(number, [])
-        profile = _profile_for(entry, on_gpu=any(s.gpus or s.floating for s in own_slots))
+        profile = profile_for(entry, on_gpu=any(s.gpus or s.floating for s in own_slots))
         if entry.discover and entry.discover.kubernetes and not find_spec(KUBERNETES_CLIENT):
             message = "needs a client library: pip install 'dprouter[kubernetes]'"
             raise config.mistake(("models", number, "discover"), message)
@@ -118,7 +121,7 @@ def make_plan(
 
 def remote_specs(entry: ModelEntry, urls: Sequence[str]) -> list[ReplicaSpec]:
     """For discovered URLs. The reconciler adds a number to each id."""
-    profile = _profile_for(entry, on_gpu=False)
+    profile = profile_for(entry, on_gpu=False)
     return [ReplicaSpec(f"{_id_stem(entry)}-", entry, profile, url=url) for url in urls]
 
 
@@ -159,32 +162,3 @@ def ask_of(entry: ModelEntry) -> Ask:
         replicas=entry.replicas,
         memory_fraction=entry.gpu_memory_fraction,
     )
-
-
-def flag_value(args: tuple[str, ...], flag: str) -> str | None:
-    words = [part for arg in args for part in (arg.split("=", 1) if arg[:2] == "--" else [arg])]
-    return next((words[at + 1] for at in range(len(words) - 1) if words[at] == flag), None)
-
-
-def find_program(name: str, entry: ModelEntry) -> str | None:
-    """Look on the PATH, then beside dprouter, whose virtualenv need not be activated."""
-    path = entry.env.get("PATH", os.environ.get("PATH", os.defpath))
-    found = shutil.which(name, path=os.pathsep.join([path, str(Path(sys.executable).parent)]))
-    return found and os.path.abspath(found)
-
-
-def _profile_for(entry: ModelEntry, *, on_gpu: bool) -> Profile:
-    if entry.engine != "auto":
-        return load_profile(entry.engine)
-    profiles = shipped_profiles().values()
-    if entry.command or entry.is_remote:
-        program = Path(entry.command[0]).name if entry.command else None
-        return next((p for p in profiles if p.program == program), Profile.generic())
-    for profile in profiles:
-        if entry.executable and Path(entry.executable).name == profile.program:
-            return profile
-
-    is_gguf = re.search(r"\.gguf$|[-_]gguf(:|$)", entry.model or "", re.IGNORECASE)
-    weights, device = "gguf" if is_gguf else "safetensors", "gpu" if on_gpu else "cpu"
-    fitting = [p for p in profiles if p.weights == weights and device in p.rank]
-    return min(fitting, key=lambda p: (not find_program(p.program, entry), p.rank[device]))

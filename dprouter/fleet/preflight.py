@@ -12,8 +12,9 @@ import msgspec
 from dprouter.diagnosis import checks
 from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.diagnosis.subject import Subject
+from dprouter.fleet.choice import find_program
 from dprouter.fleet.launch import make_launch
-from dprouter.fleet.plan import ReplicaSpec, find_program
+from dprouter.fleet.plan import ReplicaSpec
 
 log = logging.getLogger("dprouter")
 

@@ -38,6 +38,7 @@ class Probes:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.last_answer = "no answer yet"
+        self.is_late = False  # with its last regular health check
         self.working_path: str | None = None
 
     def example(self) -> dict[str, Any]:

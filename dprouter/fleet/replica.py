@@ -15,12 +15,12 @@ from dprouter.diagnosis.catalog import Reaction, finding_for, reaction_to
 from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.hangs import HangWatch
-from dprouter.fleet.health import Engine, HealthWatch
+from dprouter.fleet.health import HealthWatch
 from dprouter.fleet.load import LoadWatch, measure_capacity
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.probes import is_out_of_descriptors
 from dprouter.fleet.racing import race
-from dprouter.fleet.runs import ready_engine
+from dprouter.fleet.runs import Engine, ready_engine
 from dprouter.fleet.site import Site
 from dprouter.fleet.states import TRANSITIONS, Event, State
 from dprouter.gpus.inventory import Gpu
@@ -51,6 +51,7 @@ class Replica:
         self.backend: Backend[Endpoint] | None = None
         self.restarts: Counter[str] = Counter()  # by cause
         self.last_failure: Finding | None = None
+        self.is_down = False  # whether that failure is what keeps it from serving
         self.last_gpus = spec.slot.gpus
         self.adapters: frozenset[str] = frozenset()  # as last listed, so also during a restart
         self.has_served = False
@@ -89,6 +90,7 @@ class Replica:
 
     def start(self) -> None:
         self.crashes, self._stopping, self._last_served = 0, False, time.monotonic()
+        self.is_down = False
         self._tell(Event.START)
         self._life = asyncio.create_task(self._live())
 
@@ -120,7 +122,7 @@ class Replica:
 
     async def stop(self) -> None:
         """Ask the engine to exit, and wait. Cancelling this kills it at once."""
-        self._stopping = True
+        self._stopping, self.is_down = True, False
         try:
             if self.engine:
                 await self.engine.stop()
@@ -197,7 +199,7 @@ class Replica:
         backend.replicas = max(endpoint.box.replicas, 1) if endpoint.box else 1
         self.as_last_seen = endpoint.spec
         self._pool.add(backend, asyncio.get_running_loop().time())
-        self.has_served = True
+        self.has_served, self.is_down = True, False
         self._tell(Event.ANSWERED)
         failure, doubts = finding_for("killed", "The engine was stopped."), set()
 
@@ -205,17 +207,11 @@ class Replica:
             doubts.add(reason) if holds else doubts.discard(reason)
             self._tell(Event.MISSED_CHECK if doubts else Event.ANSWERED)
 
-        health = HealthWatch(engine, backend, self._site, doubt)
-        hangs = HangWatch(engine, backend, health, self._site, doubt)
-        load = LoadWatch(self.spec.profile.metrics, engine.probes, backend, self._site, doubt)
+        kinds = HealthWatch, HangWatch, LoadWatch
+        watches = [kind(engine, backend, self._site, doubt).run() for kind in kinds]
         try:
             await race(
-                self._raise_interruption(),
-                engine.watch(),
-                health.run(),
-                hangs.run(),
-                load.run(),
-                self._follow_adapters(engine),
+                self._raise_interruption(), engine.watch(), *watches, self._follow_adapters(engine)
             )
         except Problem as problem:
             failure = failure if self._stopping else problem.finding
@@ -244,7 +240,7 @@ class Replica:
     def _record(self, failure: Finding) -> None:
         if (path := self._site.log_of(self.spec.id)).exists():
             failure = msgspec.structs.replace(failure, log=str(path))
-        self.last_failure = failure
+        self.last_failure, self.is_down = failure, True
         # Eight replicas with one fault, or one in a crash loop, get one explanation.
         key, now = (failure.cause, failure.message), time.monotonic()
         if now - self._site.explained.get(key, -_EXPLAIN_AGAIN_AFTER) < _EXPLAIN_AGAIN_AFTER:

@@ -10,13 +10,14 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from dprouter.diagnosis.finding import Finding
-from dprouter.fleet.health import Engine
-from dprouter.fleet.local import check_room, launched, prepare
+from dprouter.fleet.local import LocalEngine, check_room, launched, prepare
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.remote import RemoteEngine
 from dprouter.fleet.site import Site
 
 log = logging.getLogger("dprouter")
+
+Engine = LocalEngine | RemoteEngine
 
 _TIME_TO_FREE_MEMORY = 10.0
 

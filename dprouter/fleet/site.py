@@ -7,8 +7,8 @@ from pathlib import Path
 
 from dprouter.config import Timeouts
 from dprouter.fleet.cards import Cards
+from dprouter.fleet.hub.weights import Weights
 from dprouter.fleet.preflight import Preflight
-from dprouter.fleet.weights import Weights
 from dprouter.gpus.events import GpuMonitor
 
 _POLLED_IN_FULL = 32

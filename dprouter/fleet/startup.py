@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import re
 import time
 
 import psutil
 
-from dprouter.diagnosis.catalog import finding_for
+from dprouter.diagnosis.catalog import catalog, finding_for
 from dprouter.diagnosis.finding import Finding, Problem
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.probes import Health, Probes
@@ -20,8 +19,6 @@ log = logging.getLogger("dprouter")
 
 _ANNOUNCE_EVERY = 10.0
 _BYTES_OF_PROGRESS = 32 * 2**20
-# Our own probes in its access log, and what a stuck engine prints while it waits.
-_CHATTER = re.compile(r"HTTP/1\.|GET /|POST /|[Ww]aiting for|No available shared memory broadcast")
 
 
 async def until_warm(probes: Probes) -> None:
@@ -41,7 +38,7 @@ async def watch_progress(
         await asyncio.sleep(min(1.0, patience / 4))
         lines = process.transcript.since(looked).splitlines()
         looked = time.monotonic()
-        if news := [line for line in lines if line.strip() and not _CHATTER.search(line)]:
+        if news := [line for line in lines if _is_news(line)]:
             last_line, progressed = news[-1].strip(), looked
         if (now_loaded := _bytes_loaded(process)) > loaded + _BYTES_OF_PROGRESS:
             loaded, progressed = now_loaded, looked
@@ -49,7 +46,7 @@ async def watch_progress(
             announced = looked
             said = last_line or "no output yet"
             log.info("%s: starting for %.0f s: %.120s", spec.id, looked - began, said)
-    if spec.group_size > 1 and "using nccl==" in last_line:
+    if spec.group_size > 1 and catalog().nccl_starts in last_line:
         message = "The group went silent as NCCL started, which is the peer-to-peer hang."
         raise Problem(finding_for("nccl-peer-access", message, last_line))
     raise Problem(
@@ -60,6 +57,10 @@ async def watch_progress(
             evidence=f"{probes.last_answer}; last line: {last_line[:200] or 'none'}",
         )
     )
+
+
+def _is_news(line: str) -> bool:
+    return bool(line.strip()) and not any(phrase in line for phrase in catalog().idling)
 
 
 def _bytes_loaded(process: EngineProcess) -> int:

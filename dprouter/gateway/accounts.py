@@ -6,7 +6,7 @@ import asyncio
 
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.gateway.call import Call
-from dprouter.gateway.events import Usage
+from dprouter.gateway.streams.shapes import Usage
 from dprouter.routing.ledger import Lease
 from dprouter.telemetry.meters import Meters
 from dprouter.telemetry.trace import CLIENT_LEFT

@@ -11,14 +11,14 @@ import msgspec
 from dprouter.fleet.box import VIA
 from dprouter.fleet.fleet import Fleet
 from dprouter.gateway.access import Access, Caller
-from dprouter.gateway.body import Body
+from dprouter.gateway.bodies.body import Body
+from dprouter.gateway.bodies.intake import Intake
+from dprouter.gateway.bodies.prompt import read_prompt
 from dprouter.gateway.call import Call
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.http.request import Request
 from dprouter.gateway.http.response import Response, json_response
-from dprouter.gateway.intake import Intake
 from dprouter.gateway.names import Model, models_of, resolve
-from dprouter.gateway.prompt import read_prompt
 from dprouter.gateway.relay import Relay
 from dprouter.gateway.routes import Api, Route
 from dprouter.gateway.stored import Holder

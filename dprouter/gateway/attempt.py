@@ -9,17 +9,18 @@ from typing import Any
 
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.probes import is_out_of_descriptors
-from dprouter.gateway.body import Buffer
+from dprouter.gateway.bodies.body import Buffer
 from dprouter.gateway.call import Call
-from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError, Disconnected, OutOfDescriptors, engine_error
-from dprouter.gateway.events import EventFilter, Usage, summary_of
 from dprouter.gateway.http.response import Response
-from dprouter.gateway.pacer import Pacer
-from dprouter.gateway.pipe import Pipe
 from dprouter.gateway.routes import Api
-from dprouter.gateway.sent import Sent
-from dprouter.gateway.splice import Splice
+from dprouter.gateway.streams.downstream import ClientStream
+from dprouter.gateway.streams.events import EventFilter
+from dprouter.gateway.streams.pacer import Pacer
+from dprouter.gateway.streams.pipe import Pipe
+from dprouter.gateway.streams.sent import Sent
+from dprouter.gateway.streams.shapes import Usage, summary_of
+from dprouter.gateway.streams.splice import Splice
 from dprouter.routing.ledger import Lease
 from dprouter.upstream import Connection, Upstreams
 

@@ -11,9 +11,9 @@ from dprouter.fleet.box import OWN_ID, VIA
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.gateway.access import Caller
-from dprouter.gateway.body import Body, Buffer
+from dprouter.gateway.bodies.body import Body, Buffer
+from dprouter.gateway.bodies.prompt import Prompt
 from dprouter.gateway.names import Model
-from dprouter.gateway.prompt import Prompt
 from dprouter.gateway.routes import Route
 from dprouter.routing.demand import Demand
 from dprouter.routing.pool import Pool

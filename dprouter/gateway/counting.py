@@ -8,12 +8,12 @@ import msgspec
 
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.probes import Probes
-from dprouter.gateway.body import Body
+from dprouter.gateway.bodies.body import Body
+from dprouter.gateway.bodies.prompt import read_prompt
 from dprouter.gateway.call import Call
-from dprouter.gateway.prompt import read_prompt
 from dprouter.gateway.resume import LIMITS
-from dprouter.gateway.sent import Sent
-from dprouter.gateway.splice import Splice
+from dprouter.gateway.streams.sent import Sent
+from dprouter.gateway.streams.splice import Splice
 from dprouter.routing.ledger import Backend
 
 _LONGEST_MEAN_TOKEN = 8  # characters

@@ -17,15 +17,15 @@ from dprouter.gateway.accounts import settle
 from dprouter.gateway.attempt import Attempt
 from dprouter.gateway.call import Call
 from dprouter.gateway.counting import count_answer, usage_event
-from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError, Disconnected
 from dprouter.gateway.http.response import Response
-from dprouter.gateway.pacer import Pacer
 from dprouter.gateway.restraint import Quarantine, RetryBudget
 from dprouter.gateway.routes import Api
-from dprouter.gateway.sent import Sent, TextBudget
-from dprouter.gateway.splice import Splice
 from dprouter.gateway.stored import Holder, StoredResponses
+from dprouter.gateway.streams.downstream import ClientStream
+from dprouter.gateway.streams.pacer import Pacer
+from dprouter.gateway.streams.sent import Sent, TextBudget
+from dprouter.gateway.streams.splice import Splice
 from dprouter.gateway.waiting import WaitingRoom
 from dprouter.routing.ledger import Backend, Lease
 from dprouter.telemetry.meters import Meters

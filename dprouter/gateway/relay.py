@@ -7,13 +7,13 @@ from typing import Any
 
 from dprouter.fleet.fleet import Fleet
 from dprouter.gateway.call import Call
-from dprouter.gateway.downstream import ClientStream
 from dprouter.gateway.errors import ApiError
-from dprouter.gateway.events import DONE
 from dprouter.gateway.exchange import Exchange, Services
 from dprouter.gateway.http.request import Request
 from dprouter.gateway.http.response import Response
 from dprouter.gateway.routes import Api
+from dprouter.gateway.streams.downstream import ClientStream
+from dprouter.gateway.streams.events import DONE
 from dprouter.gateway.waiting import WaitingRoom
 from dprouter.telemetry.meters import Meters
 

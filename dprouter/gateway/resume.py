@@ -9,9 +9,9 @@ import msgspec
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.profile import Wire
-from dprouter.gateway.body import Body
+from dprouter.gateway.bodies.body import Body
 from dprouter.gateway.call import Call
-from dprouter.gateway.sent import Sent
+from dprouter.gateway.streams.sent import Sent
 
 # A grammar would start again from its beginning.
 _GRAMMARS = ("structured_outputs", "grammar", "json_schema", "regex", "ebnf", "structural_tag")

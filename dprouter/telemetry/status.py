@@ -38,5 +38,6 @@ def _describe(replica: Replica, meters: ReplicaMeters) -> dict[str, Any]:
         "tokens_per_second": list(meters.throughput),
         "restarts": replica.restarts.total(),
         "warnings": replica.engine.warnings if replica.engine else (),
+        "is_down": replica.is_down,
         "last_failure": replica.last_failure,
     }

@@ -62,6 +62,12 @@ class Flags:
         return any(sign in flags or sign in self._env for sign in signs)
 
 
+def flag_value(words: Sequence[str], flag: str) -> str | None:
+    """As an engine would read it: the last use wins."""
+    uses = [given.value for given in _parse(words, "args") if given.flag == flag]
+    return uses[-1] or None if uses else None
+
+
 def _parse(words: Sequence[str], source: str) -> list[Given]:
     found: list[tuple[str, list[str]]] = []
     for word in words:

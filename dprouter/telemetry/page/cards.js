@@ -3,7 +3,7 @@
 import { clone, fill, setProse, sync } from "./dom.js";
 import { facts, number, percent, rate } from "./format.js";
 import { followLog } from "./log.js";
-import { STATES, isDown, isReady } from "./verdict.js";
+import { STATES, isReady } from "./verdict.js";
 
 const SPARKLINE_SECONDS = 45;
 
@@ -37,7 +37,7 @@ function showModel(section, { name, queued, replicas }, gpus) {
 
 function showReplica(card, replica, gpus, peak) {
   const { tone, meaning } = STATES[replica.state];
-  const down = isDown(replica);
+  const down = replica.is_down;
   card.dataset.tone = tone;
   card.classList.toggle("down", down);
   fill(card, {

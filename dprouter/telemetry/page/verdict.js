@@ -15,10 +15,6 @@ export const STATES = {
 
 export const isReady = (replica) => replica.state === "ready";
 
-/** Whether its last failure may be what keeps it from serving. */
-export const isDown = ({ state, last_failure }) =>
-  Boolean(last_failure) && ["backoff", "failed", "waiting", "starting"].includes(state);
-
 export function verdict({ models, rollout }) {
   const replicas = models.flatMap((model) => model.replicas);
   const absent = replicas.filter((replica) => !isReady(replica));
@@ -33,7 +29,7 @@ export function verdict({ models, rollout }) {
 
   const total = count(replicas.length, "replica");
   const isTroubled = absent.length || rollout.failure || replicas.some((r) => r.warnings.length);
-  const tone = absent.some(isDown) ? "bad" : isTroubled ? "busy" : "good";
+  const tone = absent.some((replica) => replica.is_down) ? "bad" : isTroubled ? "busy" : "good";
   let headline = replicas.length === 1 ? "The replica is serving" : `All ${total} are serving`;
   if (absent.length) headline = `${replicas.length - absent.length} of ${total} serving`;
   return { tone, headline, reasons };
@@ -43,8 +39,8 @@ export function verdict({ models, rollout }) {
 function explain(replicas) {
   const names = new Map();
   for (const replica of replicas) {
-    const { id, state, gpus, last_failure } = replica;
-    const why = isDown(replica) ? last_failure.message : STATES[state].meaning;
+    const { id, state, gpus, is_down, last_failure } = replica;
+    const why = is_down ? last_failure.message : STATES[state].meaning;
     const reason = `${state}. ${why}`;
     const name = gpus.length ? `${id} (GPU ${gpus.join(", ")})` : id;
     names.set(reason, [...(names.get(reason) ?? []), name]);

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dprouter.gateway.body import Body
+from dprouter.gateway.bodies.body import Body
 from dprouter.routing.estimate import Measure
 
 _BATCH_FIELDS = ("prompt", "input")

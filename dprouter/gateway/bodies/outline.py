@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from dprouter.gateway.body import Body, Spans
+from dprouter.gateway.bodies.body import Body, Spans
+from dprouter.gateway.bodies.form import find_parts
+from dprouter.gateway.bodies.prompt import Prompt, read_prompt
 from dprouter.gateway.errors import ApiError
-from dprouter.gateway.form import find_parts
-from dprouter.gateway.prompt import Prompt, read_prompt
 from dprouter.routing.prefix import ENDS
 
 LARGE = 512 * 2**10  # bytes; the worst JSON of this size takes milliseconds to parse

@@ -1,76 +1,28 @@
-"""Fetch a model from its hub once, before any replica starts.
-
-The work is done by a child process, `dprouter.fleet.download`: the hubs' libraries stay out of the
-gateway's memory, and a transfer that hangs can be killed.
-"""
+"""The gateway's side: asks a child process for a model, or for the facts about one."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import logging
-import re
 import sys
 from collections.abc import Mapping
-from typing import Literal
 
 import msgspec
 
 from dprouter.diagnosis.checks.facts import ModelFacts
+from dprouter.fleet.hub.messages import (
+    Fetched,
+    ModelUnavailable,
+    Note,
+    Order,
+    Previewed,
+    Refused,
+    Report,
+    Weights,
+)
 
 log = logging.getLogger("dprouter")
-
-Weights = Literal["safetensors", "gguf"]
-Cause = Literal["model-access", "model-not-found"]
-
-
-class ModelUnavailable(Exception):
-    """The hub gave a definite no, and the cache holds no whole copy."""
-
-    def __init__(self, cause: Cause, message: str) -> None:
-        super().__init__(message)
-        self.cause = cause
-        self.message = message
-
-
-class Order(msgspec.Struct, frozen=True):
-    """What the child is asked for."""
-
-    model: str
-    hub: str
-    weights: Weights
-    revision: str | None
-
-    @property
-    def repo(self) -> str:
-        return self.model.removesuffix(self.variant).rstrip(":/") if self.variant else self.model
-
-    @property
-    def variant(self) -> str | None:
-        """The quantisation in `org/repo:Q4_K_M`, or the file in `org/repo/file.gguf`."""
-        found = re.fullmatch(r"[^:]+:(.+)|[^/]+/[^/]+/(.+\.gguf)", self.model, re.IGNORECASE)
-        return found[1] or found[2] if found else None
-
-
-class Note(msgspec.Struct, tag=True):
-    level: int
-    message: str
-
-
-class Fetched(msgspec.Struct, tag=True):
-    path: str
-
-
-class Refused(msgspec.Struct, tag=True):
-    cause: Cause
-    message: str
-
-
-class Previewed(msgspec.Struct, tag=True):
-    facts: ModelFacts | None
-
-
-Report = Note | Fetched | Previewed | Refused
 
 
 async def fetch_model(
@@ -81,7 +33,7 @@ async def fetch_model(
     When the hub can't be reached and nothing is cached, warn and return `model` unchanged: the
     engine may still have a way to it.
     """
-    answer = await _ask("dprouter.fleet.download", Order(model, hub, weights, revision), env)
+    answer = await _ask("dprouter.fleet.hub.download", Order(model, hub, weights, revision), env)
     return answer.path if isinstance(answer, Fetched) else model
 
 
@@ -92,7 +44,7 @@ async def preview_model(
 
     Refuses what `fetch_model` would. None when the hub can't be reached and nothing is cached.
     """
-    answer = await _ask("dprouter.fleet.preview", Order(model, hub, weights, revision), env)
+    answer = await _ask("dprouter.fleet.hub.preview", Order(model, hub, weights, revision), env)
     return answer.facts if isinstance(answer, Previewed) else None
 
 

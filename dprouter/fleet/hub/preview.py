@@ -7,8 +7,14 @@ import contextlib
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
 from dprouter.diagnosis.checks.facts import ModelFacts, one_copy, read_config, read_facts
-from dprouter.fleet.download import ANSWER_TIMEOUT, Download, HuggingFace, main, whole_model
-from dprouter.fleet.hub import Previewed, Refused
+from dprouter.fleet.hub.child import main
+from dprouter.fleet.hub.download import ANSWER_TIMEOUT, Download
+from dprouter.fleet.hub.files import whole_model
+from dprouter.fleet.hub.hubs import HuggingFace
+from dprouter.fleet.hub.messages import (
+    Previewed,
+    Refused,
+)
 
 
 def preview(download: Download) -> Previewed | Refused:

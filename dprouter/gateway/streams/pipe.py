@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from dprouter.fleet.endpoint import Endpoint
-from dprouter.gateway.downstream import ClientStream
-from dprouter.gateway.events import EventFilter
-from dprouter.gateway.lane import FastLane, around_text
-from dprouter.gateway.pacer import Pacer
-from dprouter.gateway.sent import Sent
-from dprouter.gateway.splice import Splice
+from dprouter.gateway.streams.downstream import ClientStream
+from dprouter.gateway.streams.events import EventFilter
+from dprouter.gateway.streams.lane import FastLane, around_text
+from dprouter.gateway.streams.pacer import Pacer
+from dprouter.gateway.streams.sent import Sent
+from dprouter.gateway.streams.splice import Splice
 from dprouter.routing.ledger import Lease
 from dprouter.upstream import Connection
 

@@ -10,9 +10,9 @@ import re
 from collections.abc import Callable
 
 from dprouter.fleet.endpoint import Endpoint
-from dprouter.gateway.downstream import ClientStream
-from dprouter.gateway.events import may_matter
-from dprouter.gateway.sent import Sent
+from dprouter.gateway.streams.downstream import ClientStream
+from dprouter.gateway.streams.events import may_matter
+from dprouter.gateway.streams.sent import Sent
 from dprouter.routing.ledger import Lease
 
 _TEXT = re.compile(

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from dprouter.gateway.events import payload_of
+from dprouter.gateway.streams.shapes import payload_of
 
 _IDENTITY = ("id", "created", "object", "model", "system_fingerprint")
 _MAX_STOPS, _LONGEST_STOP = 64, 256  # that are watched for across the join

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from dprouter.gateway.body import MAX_FIELDS, Body, Buffer, Spans, T, too_many_fields
+from dprouter.gateway.bodies.body import MAX_FIELDS, Body, Buffer, Spans, T, too_many_fields
 from dprouter.gateway.errors import ApiError
 
 _CONTENT_TYPE = re.compile(

@@ -8,8 +8,9 @@ import os
 from dprouter.config import ModelEntry
 from dprouter.diagnosis.catalog import finding_for
 from dprouter.diagnosis.finding import Problem
-from dprouter.fleet.hub import ModelUnavailable, fetch_model
-from dprouter.fleet.plan import ReplicaSpec, flag_value
+from dprouter.fleet.hub.fetching import fetch_model
+from dprouter.fleet.hub.messages import ModelUnavailable
+from dprouter.fleet.plan import ReplicaSpec
 
 
 class Weights:
@@ -21,11 +22,10 @@ class Weights:
         entry = spec.entry
         if not entry.model or not is_on_a_hub(entry):
             return entry.model or entry.name
-        revision = flag_value(entry.args, "--revision")
         order = (entry.model, entry.hub, spec.profile.weights)
-        key = (*order, revision)
+        key = (*order, spec.revision)
         if key not in self._fetches:
-            fetch = fetch_model(*order, revision=revision, env={**os.environ, **entry.env})
+            fetch = fetch_model(*order, revision=spec.revision, env={**os.environ, **entry.env})
             self._fetches[key] = asyncio.create_task(fetch)
         try:
             return await asyncio.shield(self._fetches[key])

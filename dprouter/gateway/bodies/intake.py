@@ -6,13 +6,13 @@ import asyncio
 import codecs
 
 from dprouter.fleet.fleet import Fleet
-from dprouter.gateway.body import Body, LargeBody
+from dprouter.gateway.bodies.body import Body, LargeBody
+from dprouter.gateway.bodies.form import Form, boundary_of
+from dprouter.gateway.bodies.inflate import Inflater
+from dprouter.gateway.bodies.outline import LARGE, Outliner, outline
+from dprouter.gateway.bodies.prompt import Prompt, read_prompt
 from dprouter.gateway.errors import ApiError
-from dprouter.gateway.form import Form, boundary_of
 from dprouter.gateway.http.request import Request
-from dprouter.gateway.inflate import Inflater
-from dprouter.gateway.outline import LARGE, Outliner, outline
-from dprouter.gateway.prompt import Prompt, read_prompt
 from dprouter.gateway.routes import Route
 
 

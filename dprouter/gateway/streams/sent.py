@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from dprouter.gateway.events import payload_of
+from dprouter.gateway.streams.shapes import payload_of
 
 _BATCH_BYTES = 8192
 _MAX_TEXT = 4 * 2**20  # characters, of one stream

@@ -1,0 +1,62 @@
+"""What the gateway and the child process say to each other."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+import msgspec
+
+from dprouter.diagnosis.checks.facts import ModelFacts
+
+Weights = Literal["safetensors", "gguf"]
+Cause = Literal["model-access", "model-not-found"]
+
+
+class ModelUnavailable(Exception):
+    """The hub gave a definite no, and the cache holds no whole copy."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.message = message
+
+
+class Order(msgspec.Struct, frozen=True):
+    """What the child is asked for."""
+
+    model: str
+    hub: str
+    weights: Weights
+    revision: str | None
+
+    @property
+    def repo(self) -> str:
+        return self.model.removesuffix(self.variant).rstrip(":/") if self.variant else self.model
+
+    @property
+    def variant(self) -> str | None:
+        """The quantisation in `org/repo:Q4_K_M`, or the file in `org/repo/file.gguf`."""
+        found = re.fullmatch(r"[^:]+:(.+)|[^/]+/[^/]+/(.+\.gguf)", self.model, re.IGNORECASE)
+        return found[1] or found[2] if found else None
+
+
+class Note(msgspec.Struct, tag=True):
+    level: int
+    message: str
+
+
+class Fetched(msgspec.Struct, tag=True):
+    path: str
+
+
+class Refused(msgspec.Struct, tag=True):
+    cause: Cause
+    message: str
+
+
+class Previewed(msgspec.Struct, tag=True):
+    facts: ModelFacts | None
+
+
+Report = Note | Fetched | Previewed | Refused
