@@ -114,16 +114,20 @@ async def _serve(
         await race(
             signals.stop.wait(), hopeless, reloader.on_every(signals.reload), reconciler.run()
         )
-        return await _shut_down(fleet, relay, signals)
+        return await _shut_down(fleet, relay, server, signals)
 
 
-async def _shut_down(fleet: Fleet, relay: Relay, signals: _Signals) -> int:
+async def _shut_down(fleet: Fleet, relay: Relay, server: Server, signals: _Signals) -> int:
+    async def drain() -> None:
+        await relay.drain()
+        await server.until_sent()
+
     if hopeless := fleet.is_hopeless:
         log.error("No replica can start, so there is nothing to serve.")
     else:
         log.info("Stopping when the open requests have ended. Signal again to stop now.")
     # Replicas stay ready: requests that were admitted may be queued, or have to move.
-    await race(relay.drain(), signals.stop_now.wait(), asyncio.sleep(fleet.config.timeouts.drain))
+    await race(drain(), signals.stop_now.wait(), asyncio.sleep(fleet.config.timeouts.drain))
     await relay.close()
     await race(fleet.stop(), signals.stop_now.wait())
     return int(hopeless)

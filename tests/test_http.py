@@ -3,6 +3,10 @@
 import contextlib
 import json
 import socket
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 
 import h11
 import psutil
@@ -12,8 +16,8 @@ from hypothesis import strategies as st
 
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.http.parser import LONGEST_HEAD, MOST_HEADERS, MOST_PIPELINED, RequestParser
-from tests.support.gateway import HELLO, events_of, text_of, until
-from tests.support.raw import BODY, head, shared_gateway, status_on
+from tests.support.gateway import HELLO, events_of, standin, text_of, until
+from tests.support.raw import BODY, CHAT, head, shared_gateway, status_on
 from tests.support.standin import answer
 
 LIVE = b"GET /livez HTTP/1.1\r\nHost: x\r\n\r\n"
@@ -66,8 +70,9 @@ def test_pipelined_requests_are_answered_in_order(gateway):
     assert (bad[0], live[0]) == (400, 200)
 
 
-def test_a_pipeline_that_is_too_deep_is_told_so(gateway):
-    assert statuses(gateway, LIVE * 2 * MOST_PIPELINED) == [200] * MOST_PIPELINED + [429]
+@pytest.mark.parametrize("first", [LIVE, plain(BODY, *H2C)], ids=["plain", "upgrade"])
+def test_a_pipeline_that_is_too_deep_is_told_so(gateway, first):
+    assert statuses(gateway, first + LIVE * 2 * MOST_PIPELINED) == [200] * MOST_PIPELINED + [429]
 
 
 @pytest.mark.parametrize("framed", [plain, chunked])
@@ -124,6 +129,7 @@ ENDLESS = b"a" * 8 * LONGEST_HEAD
 TOO_LARGE = {
     "a header": plain(BODY, "Cookie: " + "c" * LONGEST_HEAD),
     "many": plain(BODY, *(f"h{number}: v" for number in range(MOST_HEADERS))),
+    "many of one name": plain(BODY, *["h: v"] * MOST_HEADERS),
     "an endless header": LIVE[:-2] + b"Cookie: " + ENDLESS,
     "an endless target": b"GET /" + ENDLESS,
     "an endless trailer": head(None) + b"0\r\nCookie: " + ENDLESS,
@@ -148,6 +154,44 @@ def test_a_client_that_never_reads_piles_up_no_replies(gateway):
             connection.sendall(page * MOST_PIPELINED)
             gateway.get("/livez")
         assert process.memory_info().rss - before < 20e6
+
+
+def test_bodies_that_wait_in_a_pipeline_are_not_read_ahead(gateway):
+    engine, held = gateway.engine(), BODY[:-1] + b', "standin": {"hold_at": 0}}'
+    engine.set(released=False)
+    process = psutil.Process(gateway.process.pid)
+    before = process.memory_info().rss
+    with gateway.connect() as connection, ThreadPoolExecutor(1) as sender:
+        sent = plain(BODY) * 30 + plain(held) + plain(BODY.ljust(60 * 2**20), "Connection: close")
+        sender.submit(connection.sendall, sent)
+        with connection.makefile("rb") as reader:
+            try:
+                until(lambda: engine["seen"] and engine["seen"][-1]["body"] == held.decode())
+                assert process.memory_info().rss - before < 15e6
+            finally:
+                engine.set(released=True)
+            assert reader.read().count(b"HTTP/1.1 200 OK") == 32
+
+
+@pytest.mark.parametrize("closing", [(), ["Connection: close"]], ids=["kept alive", "closing"])
+@pytest.mark.parametrize("is_tls", [False, True], ids=["plain", "TLS"])
+def test_a_stop_waits_for_a_slow_reader(launch, certificate, is_tls, closing):
+    gateway = launch(standin(), tls=certificate if is_tls else None, extra_routes=["/echo"])
+    gateway.url = gateway.command("wait").stdout.strip()
+    trust = ssl.create_default_context(cafile=certificate["cert"])
+    connection = gateway.connect()
+    if is_tls:
+        connection = trust.wrap_socket(connection, server_hostname="127.0.0.1")
+    request = plain(b'{"a": "%b"}' % (b"a" * 12 * 10**6), *closing)
+    with connection, HTTPResponse(connection) as reply:
+        connection.sendall(request.replace(CHAT.encode(), b"/echo"))
+        reply.begin()
+        gateway.process.terminate()
+        gateway.printed("Stopping")
+        with pytest.raises(subprocess.TimeoutExpired):  # longer than the last writes get
+            gateway.process.wait(3)
+        assert len(reply.read()) == int(reply.headers["Content-Length"]) > 10**7
+    assert gateway.exit_code() == 0
 
 
 def test_a_request_behind_one_whose_client_left_is_not_run(gateway):

@@ -108,7 +108,7 @@ def token(text):
     return in_chunk(SHAPES[0] % json.dumps(text).encode())
 
 
-texts = st.sampled_from(['"', "\\", '\\"', "[DONE]", "error", "\n\n", " and"]) | st.text(min_size=1)
+texts = st.sampled_from(['"', "\\", '\\"', "[DONE]", "error", "\n\n", " and", ""]) | st.text()
 shapes = st.sampled_from(SHAPES[:1] * 12 + SHAPES)
 streams = st.lists(st.tuples(shapes, texts, st.booleans()), max_size=25)
 cuts = st.sets(st.integers(1, 2000), max_size=3)

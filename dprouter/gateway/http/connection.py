@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import fcntl
 import math
+import termios
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import TYPE_CHECKING, cast
@@ -17,8 +20,8 @@ if TYPE_CHECKING:
     from dprouter.gateway.http.server import Server
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
-_MOST_UNREAD = 2**20  # bytes of a body
-_LONGEST_IDLE = 3600.0
+_MOST_UNREAD = 2**20  # bytes of bodies, which the intake hasn't counted yet
+LONGEST_IDLE = 3600.0
 _LONGEST_LINGER = 10.0
 _NEVER = math.inf
 
@@ -32,7 +35,7 @@ class Connection(asyncio.Protocol):
         self._arrival: asyncio.Future[None] | None = None
         self._failure: ApiError | None = None  # why nothing more can be read
         self._is_listening = True
-        self._unread = 0
+        self._is_paused = False
         self._awaited_since = server.clock()  # a head, or more of a body
         self._closes_at = _NEVER
         self.is_behind = False  # the client is not reading as fast as we write
@@ -45,7 +48,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._server.connections.discard(self)
         self._failure, self._is_listening = None, False
-        self._parser.close()
+        self._parser.drop_requests()
         if self._handler:
             self._handler.cancel()  # which is what stops the engine's work
 
@@ -60,9 +63,7 @@ class Connection(asyncio.Protocol):
             return
         self._move_on()
         if parser.arriving or parser.requests:
-            self._unread += len(data)
-            if self._unread > _MOST_UNREAD:
-                self.transport.pause_reading()
+            self._regulate_reads()
 
     def pause_writing(self) -> None:
         self.is_behind = True
@@ -81,7 +82,7 @@ class Connection(asyncio.Protocol):
         while not (request.unread or request.is_whole):
             if self._failure:
                 raise self._failure
-            self._read_on()
+            self._regulate_reads()
             self._awaited_since = self._server.clock()
             self._arrival = asyncio.get_running_loop().create_future()
             try:
@@ -107,12 +108,23 @@ class Connection(asyncio.Protocol):
         ).encode("latin-1")
 
     def check_time(self, now: float, read_timeout: float) -> None:
-        if now > self._closes_at:
+        if now > self._closes_at and self.transport.is_closing():
             self.transport.abort()
+        elif now > self._closes_at:
+            self._closes_at = now + LONGEST_IDLE  # for a slow reader to get the rest
+            self.transport.close()
         elif now - self._awaited_since > read_timeout:
             what = "No more of the body came for" if self._request else "The headers took over"
             message = f"{what} {read_timeout:g} s (`limits.read_timeout`)."
             self._fail(ApiError(408, message, "request_timeout"))
+
+    @property
+    def is_sending(self) -> bool:
+        """Ask the kernel, since under TLS the transport doesn't tell of all that it holds."""
+        with contextlib.suppress(OSError, AttributeError):  # it has just closed
+            descriptor = self.transport.get_extra_info("socket").fileno()
+            return any(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))
+        return False
 
     def close_when_answered(self) -> None:
         if self._request:
@@ -134,6 +146,8 @@ class Connection(asyncio.Protocol):
             self._request = request = parser.requests.pop(0)
             self._awaited_since = self._closes_at = _NEVER
             self._handler = self._server.create_task(self._answer(request))
+            if self._is_paused:
+                self._regulate_reads()
         elif self._failure:
             failure, self._failure = self._failure, None
             self._send(failure.response())
@@ -150,9 +164,8 @@ class Connection(asyncio.Protocol):
             raise
         finally:
             self._request = self._handler = self.on_pace_change = None
-        self._closes_at = self._server.clock() + _LONGEST_IDLE
+        self._closes_at = self._server.clock() + LONGEST_IDLE
         if request.keeps_alive:
-            self._read_on()
             self._take_next()
         elif request.is_whole and not self._parser.requests:
             self.transport.close()
@@ -165,11 +178,13 @@ class Connection(asyncio.Protocol):
         head = self.head(status, response.content_type, response.headers, length)
         self.write(head + body if with_body else head)
 
-    def _read_on(self) -> None:
-        if self._unread:
-            self._unread = 0
-            if not self.transport.is_closing():
-                self.transport.resume_reading()
+    def _regulate_reads(self) -> None:
+        unread = sum([len(request.unread) for request in self._parser.requests])
+        if self._request and not self._request.is_whole:
+            unread += len(self._request.unread)
+        if (unread > _MOST_UNREAD) != self._is_paused and not self.transport.is_closing():
+            self._is_paused = not self._is_paused
+            self.transport.pause_reading() if self._is_paused else self.transport.resume_reading()
 
     def _fail(self, error: ApiError) -> None:
         """The requests that came whole are answered first."""
@@ -179,8 +194,8 @@ class Connection(asyncio.Protocol):
     def _linger(self) -> None:
         """Closing on unread bytes would reset the connection, and could destroy the reply."""
         self._failure, self._is_listening = None, False
-        self._parser.requests.clear()
+        self._parser.drop_requests()
         self._closes_at = self._server.clock() + _LONGEST_LINGER
-        self._read_on()
+        self._regulate_reads()
         if self.transport.can_write_eof() and not self.transport.is_closing():
             self.transport.write_eof()

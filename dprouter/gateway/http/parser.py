@@ -24,6 +24,7 @@ class RequestParser:
         self._llhttp = httptools.HttpRequestParser(self)
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
+        self._header_count = 0
         self._since_progress = 0  # bytes, which the parser may be hoarding
         self.is_in_head = False
         self.arriving: Request | None = None  # the one whose body is unfinished
@@ -31,36 +32,40 @@ class RequestParser:
 
     def feed(self, data: bytes) -> None:
         """Raise `ApiError` if no more can be read. The requests before that stand."""
-        self._since_progress += len(data)
-        try:
-            self._llhttp.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError as error:
-            # Its message would quote the client.
-            cause = error.__context__
-            raise cause if isinstance(cause, ApiError) else _malformed() from None
+        while data:
+            self._since_progress += len(data)
+            try:
+                self._llhttp.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserError as error:
+                # Its message would quote the client.
+                cause = error.__context__
+                raise cause if isinstance(cause, ApiError) else _malformed() from None
         if self._since_progress > LONGEST_HEAD:
             raise _head_too_large()
 
-    def close(self) -> None:
+    def drop_requests(self) -> None:
         """Let go of the bodies now, and not when the garbage collector next comes round."""
         self.arriving = None
         self.requests.clear()
-        del self._llhttp
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's clients offer HTTP/2 unasked, and llhttp then skips the body. So start again."""
+    def _decline_upgrade(self) -> bytes:
+        """Return the head without its offer, to be parsed again.
+
+        Java's clients offer HTTP/2 unasked, and llhttp then skips the body.
+        """
         method, version = self._llhttp.get_method(), self._llhttp.get_http_version().encode()
         if self._headers.pop(b"upgrade", None) is None or method == b"CONNECT":
             raise _malformed()
         lines = b"".join([b"%b: %b\r\n" % header for header in self._headers.items()])
         self._llhttp = httptools.HttpRequestParser(self)
         self._since_progress = 0
-        self.feed(b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, self._target, version, lines, rest))
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, lines)
 
     def on_message_begin(self) -> None:
-        self._target, self._headers, self.is_in_head = b"", {}, True
+        self._target, self._headers, self._header_count, self.is_in_head = b"", {}, 0, True
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
@@ -68,7 +73,8 @@ class RequestParser:
     def on_header(self, name: bytes, value: bytes) -> None:
         if self.is_in_head:  # and not a trailer
             self._headers.setdefault(name.lower(), value)
-            if len(self._headers) > MOST_HEADERS:
+            self._header_count += 1
+            if self._header_count > MOST_HEADERS:
                 raise _head_too_large()
 
     def on_headers_complete(self) -> None:
@@ -96,7 +102,7 @@ class RequestParser:
 
     def on_body(self, data: bytes) -> None:
         assert self.arriving
-        self.arriving.unread.append(data)
+        self.arriving.unread += data
         self.arriving.received += len(data)
         self._since_progress = 0
 

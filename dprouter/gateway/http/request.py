@@ -18,7 +18,7 @@ class Request:
     headers: dict[bytes, bytes]  # by lower-case name
     is_http_1_1: bool
     keeps_alive: bool
-    unread: list[bytes] = field(default_factory=list)
+    unread: bytearray = field(default_factory=bytearray)
     received: int = 0  # bytes of the body
     is_whole: bool = False
 
@@ -27,6 +27,6 @@ class Request:
 
     def take(self) -> bytes:
         """Return what has come of the body since the last call."""
-        data = b"".join(self.unread)
+        data = bytes(self.unread)
         self.unread.clear()
         return data

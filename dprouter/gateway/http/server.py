@@ -9,7 +9,7 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from email.utils import formatdate
 
-from dprouter.gateway.http.connection import Connection
+from dprouter.gateway.http.connection import LONGEST_IDLE, Connection
 from dprouter.gateway.http.listener import BACKLOG
 from dprouter.gateway.http.request import Request
 from dprouter.gateway.http.response import Response
@@ -36,7 +36,12 @@ class Server:
         self, listener: socket.socket, tls: ssl.SSLContext | None
     ) -> AsyncIterator[None]:
         acceptor = await self._loop.create_server(
-            lambda: Connection(self), sock=listener, backlog=BACKLOG, ssl=tls
+            lambda: Connection(self),
+            sock=listener,
+            backlog=BACKLOG,
+            ssl=tls,
+            # After 30 s by default, what a slow reader has yet to get would be thrown away.
+            ssl_shutdown_timeout=LONGEST_IDLE if tls else None,
         )
         timekeeper = asyncio.create_task(self._keep_time())
         try:
@@ -45,6 +50,11 @@ class Server:
             timekeeper.cancel()
             acceptor.close()
             await self._close_connections()
+
+    async def until_sent(self) -> None:
+        """Wait for slow readers to get the replies that have been written."""
+        while any(connection.is_sending for connection in self.connections):
+            await asyncio.sleep(0.1)
 
     async def _keep_time(self) -> None:
         """One sweep a second costs less than a timer for each request."""

@@ -62,7 +62,7 @@ class FastLane:
         """Pass on an engine's read as it is, if it is one whole chunk that holds one token."""
         event = chunk.removeprefix(_SIZE_LINES.get(len(chunk), b""))
         text = event.removeprefix(self._before).removesuffix(self._after_in_chunk)
-        fits = len(event) - len(text) - 2 == self._overhead and len(event) < len(chunk)
+        fits = text and len(event) - len(text) - 2 == self._overhead and len(event) < len(chunk)
         now, client = self._clock(), self._client
         if not fits or now > self._check_at or client.transport.is_closing():
             return False
@@ -78,7 +78,7 @@ class FastLane:
     def carry(self, events: bytes, now: float) -> bool:
         """Pass on any number of events, if they are all tokens."""
         before, after = self._before, self._after
-        if not (events.startswith(before) and events.endswith(after)):
+        if not (events.startswith(before) and events.endswith(after)) or before + after in events:
             return False
         text = events[len(before) : -len(after)].replace(after + before, b"")
         if not (text and _is_one_string(text)) or len(self._text) > _MOST_TEXT:
