@@ -5,7 +5,7 @@
 #
 # A published port reaches dprouter only if the config has `host: 0.0.0.0`, which in turn
 # needs `api_keys` or `allow_anonymous: true`.
-ARG VLLM_TAG=v0.32.0
+ARG VLLM_TAG=v0.35.0
 FROM vllm/vllm-openai:${VLLM_TAG}
 
 COPY . /usr/src/dprouter

@@ -3,10 +3,13 @@
 import asyncio
 import json
 import random
+import resource
+import time
 from urllib.parse import urlsplit
 
 import httptools
 
+from bench.cpu import cpu_seconds
 from bench.engine_server import MODEL
 
 _WORDS = ["the", "and", "for", "are", "but", "not", "you", "all", "any", "can", "had", "her"]
@@ -85,3 +88,18 @@ async def send_requests(urls, numbers, prompt_bytes, concurrency=16):
         client.transport.close()
 
     await asyncio.gather(*(work(urls[worker % len(urls)]) for worker in range(concurrency)))
+
+
+async def watch_streams(clients, pids, seconds):
+    """Return CPU microseconds for each token, and tokens a second."""
+    tokens, cpu, began = sum(c.events for c in clients), cpu_seconds(pids), time.monotonic()
+    await asyncio.sleep(seconds)
+    tokens, cpu = sum(c.events for c in clients) - tokens, cpu_seconds(pids) - cpu
+    if any(client.done.done() for client in clients):
+        raise RuntimeError("a stream ended early")
+    return cpu / tokens * 1e6, tokens / (time.monotonic() - began)
+
+
+def allow_many_sockets():
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

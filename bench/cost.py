@@ -7,36 +7,30 @@ import argparse
 import asyncio
 import contextlib
 import itertools
-import resource
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import uvloop
 
 from bench import peers, results
-from bench.clients import Client, chat_request, open_streams, send_requests
+from bench.clients import (
+    Client,
+    allow_many_sockets,
+    chat_request,
+    open_streams,
+    send_requests,
+    watch_streams,
+)
 from bench.cpu import cpu_seconds
-from bench.engine_server import MODEL, engines
+from bench.engine_server import engines
 
 REPLICAS = 4
 ROUTERS = ["direct", "dprouter", "nginx", "vllm-router", "smg"]
 ROUTERS += ["vllm-router:round_robin", "smg:round_robin"]
 RUST = ["vllm-router", "smg"]
 _numbers = itertools.count()  # so that no router sees a prompt twice
-
-
-async def watch_streams(clients, pids, seconds):
-    """Return CPU microseconds for each token, and tokens a second."""
-    tokens, cpu, began = sum(c.events for c in clients), cpu_seconds(pids), time.monotonic()
-    await asyncio.sleep(seconds)
-    tokens, cpu = sum(c.events for c in clients) - tokens, cpu_seconds(pids) - cpu
-    if any(client.done.done() for client in clients):
-        raise RuntimeError("a stream ended early")
-    return cpu / tokens * 1e6, tokens / (time.monotonic() - began)
 
 
 async def per_token(urls, pids, streams):
@@ -84,31 +78,12 @@ WORK = {
 }
 
 
-@contextlib.contextmanager
-def in_front(router, urls):
-    """Give the URLs to call, and the processes whose CPU counts."""
-    name, _, policy = router.partition(":")
-    if name == "direct":
-        yield urls, []
-        return
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        peers.router(name, urls, MODEL, Path(folder, name), policy=policy or None) as running,
-    ):
-        yield [running.url], running.pids
-
-
-def allow_many_sockets():
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
 def measure(work, routers, rounds):
     """Return each router's figures, a round at a time."""
     routers = [router for router in routers if router != "direct" or router in work.rivals]
     figures = {router: [] for router in routers}
     with engines(REPLICAS, pace=work.pace) as urls, contextlib.ExitStack() as stack:
-        fronts = {router: stack.enter_context(in_front(router, urls)) for router in routers}
+        fronts = {router: stack.enter_context(peers.in_front(router, urls)) for router in routers}
         for _ in range(rounds):
             for router, at in fronts.items():
                 figures[router].append(uvloop.run(work.measure(*at)))

@@ -17,12 +17,14 @@ import httpx
 import psutil
 import uvloop
 
-from bench.clients import open_streams, send_requests
-from bench.cost import REPLICAS, allow_many_sockets, in_front, watch_streams
+from bench.clients import allow_many_sockets, open_streams, send_requests, watch_streams
 from bench.cpu import cpu_seconds
 from bench.engine_server import engines
+from bench.peers import in_front
 from tests.support.gateway import DPROUTER, Gateway, standin
 from tests.support.nvml import FakeNvml
+
+REPLICAS = 4
 
 
 def megabytes(pids):
@@ -85,7 +87,7 @@ def many_open():
 
 def soak():
     with engines(REPLICAS, pace=0) as urls, in_front("dprouter", urls) as (front, pids):
-        for done in range(100_000, 500_001, 100_000):
+        for done in range(100_000, 800_001, 100_000):
             uvloop.run(send_requests(front, iter(range(done - 100_000, done)), 1000))
             print(f"After {done:,} requests: {megabytes(pids):.1f} MB", flush=True)
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import httpx
 import psutil
 
 from bench.engine_model import Hardware
+from bench.engine_server import MODEL
 from tests.support.gateway import Gateway, free_port, http, is_gone, until
 
 NAMES = ("dprouter", "vllm-router", "smg", "nginx")
@@ -177,3 +179,17 @@ def _running(command, folder):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         until(lambda: all(map(is_gone, workers)))
+
+
+@contextlib.contextmanager
+def in_front(spec, urls):
+    """Give the URLs to call, and the processes whose CPU counts."""
+    name, _, policy = spec.partition(":")
+    if name == "direct":
+        yield urls, []
+        return
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        router(name, urls, MODEL, Path(folder, name), policy=policy or None) as running,
+    ):
+        yield [running.url], running.pids

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-import resource
 import statistics
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import psutil
 import uvloop
 
 from bench import peers, plots, workloads
+from bench.clients import allow_many_sockets
 from bench.engine_model import HARDWARE
 from bench.engine_server import MODEL, TOKEN, engines, prompt_for
 from bench.results import Outcome, summarize, table
@@ -54,7 +54,7 @@ class Tally:
 def run(spec, requests, tally, options):
     """Replay `requests` through one router, on fresh engines."""
     name, _, policy = spec.partition(":")
-    bodies = [_body(request, options.reveal_lengths) for request in requests]
+    bodies = [_body(request) for request in requests]
     kv_tokens, speedup = HARDWARE[options.hardware].kv_tokens, options.speedup
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -70,16 +70,14 @@ def run(spec, requests, tally, options):
             tally.lateness += http.get(f"{url}/lateness").json() or [0.0]
 
 
-def _body(request, reveal_length):
+def _body(request):
     body = {
         "model": MODEL,
         "messages": [{"role": "user", "content": prompt_for(request)}],
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    return msgspec.json.encode(
-        body | {"max_tokens": request.answer_tokens} if reveal_length else body
-    )
+    return msgspec.json.encode(body)
 
 
 async def _replay(url, requests, bodies, speedup, tally):
@@ -170,7 +168,6 @@ def _parser():
     add("--hardware", choices=HARDWARE, default="h100-8b", help="of each engine")
     add("--routers", nargs="+", default=peers.NAMES, help=f"NAME or NAME:POLICY ({variants})")
     add("--rounds", type=_positive(int), default=1, help="runs of each router, pooled")
-    add("--reveal-lengths", action="store_true", help="send true answer lengths as max_tokens")
     add("--out", type=Path, default="bench/out", help="folder for the plot")
     return parser
 
@@ -185,8 +182,7 @@ def main(arguments=None):
         requests = workloads.load(options.trace, count=options.count, pace=options.pace)
     except (OSError, ValueError, LookupError) as error:
         parser.error(f"can't read {options.trace} as a trace: {error}")
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_sockets()
 
     tallies = {spec: Tally() for spec in options.routers}
     for spec in list(tallies) * options.rounds:

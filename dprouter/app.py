@@ -130,4 +130,5 @@ async def _shut_down(fleet: Fleet, relay: Relay, server: Server, signals: _Signa
     await race(drain(), signals.stop_now.wait(), asyncio.sleep(fleet.config.timeouts.drain))
     await relay.close()
     await race(fleet.stop(), signals.stop_now.wait())
+    log.info("Stopped")
     return int(hopeless)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -38,6 +37,23 @@ ReplicaId = Annotated[str, typer.Argument(help="A replica's id, such as qwen-0."
 ByConfig = Annotated[Path | None, typer.Option(help="Find the gateway by its config file.")]
 ByStateDir = Annotated[Path | None, typer.Option(help="Find the gateway by its state folder.")]
 ByUrl = Annotated[str | None, typer.Option(help="Find the gateway by its URL.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"dprouter {version('dprouter')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -80,12 +96,14 @@ def doctor(
 
     with _exit_on(ConfigError, code=2):
         settings = load_config(config, model=model, gpus=gpus, host=host, port=port)
-        report = asyncio.run(examine(settings))
+        report = asyncio.run(examine(settings, config))
     if json:
         _print_json(report)
     else:
         for row in report.plan:
             print(f"{row.replica} on {row.where}\n  {shlex.join(row.command)}".rstrip())
+        if any(row.command for row in report.plan):
+            print("Ports and seeds are examples: each launch gets its own.")
         for finding in report.findings:
             print(f"\n{finding.severity}: {finding}")
         if not report.findings:
@@ -101,16 +119,14 @@ def explain(
     json: AsJson = False,
 ) -> None:
     """Find the cause of a failure in a log, and say how to fix it."""
+    from dprouter.config.gpus import read_cards
     from dprouter.diagnosis.explain import explain
 
-    cards: list[int | str] = []
-    for word in gpus.replace(",", " ").split():
-        if span := re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", word):
-            cards += range(int(span[1]), int(span[2] or span[1]) + 1)
-        elif word.startswith(("GPU-", "MIG-")):
-            cards.append(word)
-        else:
-            raise typer.BadParameter("takes numbers or UUIDs, such as 2,3", param_hint="--gpus")
+    try:
+        cards = read_cards([gpus]) if gpus.strip() else ()
+    except ValueError:
+        message = "takes numbers or UUIDs, such as 2,3"
+        raise typer.BadParameter(message, param_hint="--gpus") from None
     chunks = iter(lambda: log.read(2**20), b"")
     finding = explain(chunks, status=_exit_status(signal) if signal else None, gpus=cards)
     _print_json(finding) if json else print(finding)

@@ -45,7 +45,8 @@ class Locator:
             return Gateway(url, os.environ.get("DPROUTER_ADMIN_TOKEN", ""))
         found = self._instances()
         if not found:
-            raise NotRunning("No dprouter is running there. Start one with `dprouter serve`.")
+            where = f" with {named}" if (named := self.state_dir or self.config) else ""
+            raise NotRunning(f"No dprouter is running{where}. Start one with `dprouter serve`.")
         if len(found) > 1:
             choices = "".join(f"\n  --state-dir {i.state_dir}  ({i.url})" for i in found)
             raise InstanceError(f"Several dprouters are running. Choose one:{choices}")

@@ -21,6 +21,7 @@ from dprouter.fleet.plan import ReplicaSpec, make_plan
 from dprouter.fleet.preflight import Preflight, subject_of, waived
 from dprouter.gateway.http.listener import listen, load_certificate
 from dprouter.gpus.inventory import read_inventory
+from dprouter.instance import running_instances
 
 _EXAMPLE_PORT = 12000  # the real ones are chosen at each launch
 
@@ -37,20 +38,24 @@ class Report(msgspec.Struct):
     findings: list[Finding]
 
 
-async def examine(config: Config) -> Report:
+async def examine(config: Config, path: Path | None) -> Report:
     load_certificate(config)
-    findings = []
+    findings, waive = [], config.waive
+    ours = [each for each in running_instances() if path and each.config == str(path.resolve())]
+    if ours:
+        waive += ("gpu-memory-taken",)  # its own engines may be what holds it
     try:
         listen(config).close()
     except Problem as problem:
-        findings.append(problem.finding)
+        holds_port = (each.url for each in ours if each.url.endswith(f":{config.port}"))
+        findings.append(_being_served(url) if (url := next(holds_port, None)) else problem.finding)
 
     inventory = await read_inventory()
     foreign = claimed_elsewhere(inventory.gpus)
     try:
         plan, remarks = make_plan(config, inventory, foreign)
     except Problem as problem:
-        return Report([], [*waived(findings, config.waive), problem.finding])
+        return Report([], [*waived(findings, waive), problem.finding])
     findings += remarks + lost_cards(inventory, plan)
 
     local = [spec for spec in plan if not spec.url]
@@ -61,7 +66,13 @@ async def examine(config: Config) -> Report:
         findings += await previews.check(spec)
         findings += await preflight.nccl(subject)
     findings += checks.check_shm([subject_of(spec) for spec in local])
-    return Report(list(map(_planned, plan)), waived(dict.fromkeys(findings), config.waive))
+    return Report(list(map(_planned, plan)), waived(dict.fromkeys(findings), waive))
+
+
+def _being_served(url: str) -> Finding:
+    message = f"This config is being served at {url}, so its port and GPUs are in use."
+    fix = "To apply a change to it, run `dprouter reload`."
+    return Finding("port-in-use", message, fix, severity="warning")
 
 
 @dataclasses.dataclass

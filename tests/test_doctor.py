@@ -2,10 +2,11 @@ import json
 import os
 import socket
 import subprocess
+from importlib.metadata import version
 
 import pytest
 
-from tests.support.gateway import DPROUTER
+from tests.support.gateway import DPROUTER, free_port
 from tests.support.nvml import DRIVER_MISMATCH, GIB, FakeNvml
 
 
@@ -62,6 +63,20 @@ def test_a_broken_nvml_never_means_the_cpu(doctor, vllm, tmp_path, init, cause):
     assert (code, report["plan"], causes(report)) == (1, [], {cause: "error"})
 
 
+def test_a_config_that_is_being_served_is_not_in_its_own_way(serve, vllm, tmp_path):
+    options = {"env": FakeNvml(tmp_path, 1).env}
+    gateway = serve(vllm | {"gpus": [0]}, port=free_port(), options=options)
+    line = [*DPROUTER, "doctor", gateway.config]
+    done = subprocess.run(line, env=gateway.env, capture_output=True, text=True)
+    assert done.returncode == 0
+    assert f"being served at {gateway.url}" in done.stdout
+
+
+def test_the_version():
+    printed = subprocess.check_output([*DPROUTER, "--version"], text=True)
+    assert printed == f"dprouter {version('dprouter')}\n"
+
+
 def test_explain_reads_stdin_and_names_the_physical_gpu():
     log = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1 GiB. GPU 1 has a total"
     line = [*DPROUTER, "explain", "-", "--gpus", "2,3", "--json"]
@@ -76,6 +91,7 @@ def test_explain_reads_stdin_and_names_the_physical_gpu():
         (["/dev/null", "--signal", "SIGKILL"], 0, "killed:"),
         (["/dev/null", "--signal", "137"], 0, "killed:"),
         (["/dev/null", "--signal", "SIGWHAT"], 2, "not a signal"),
+        (["/dev/null", "--gpus", "3-1"], 2, "takes numbers"),
         (["/no/such/log"], 2, "No such file"),
     ],
 )

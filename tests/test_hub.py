@@ -173,7 +173,7 @@ async def test_only_the_needed_files_are_downloaded_and_only_once(hub, caplog, n
     ("model", "files"),
     [("org/m", ["m-Q4_K_M.gguf"]), ("org/m:q8_0", Q8), (f"org/m/{Q8[1]}", Q8)],
 )
-async def test_a_gguf_model_is_one_quantisation_with_all_its_shards(hub, model, files):
+async def test_a_gguf_model_is_one_quantization_with_all_its_shards(hub, model, files):
     hub.publish([*BASE, *GGUFS])
     path = await hub.fetch(model, "gguf")
     assert Path(path).read_bytes() == content(files[0])
@@ -189,7 +189,7 @@ async def test_a_gguf_model_is_one_quantisation_with_all_its_shards(hub, model, 
         (["only.gguf", "mmproj-Q8_0.gguf"], None, "only.gguf"),
     ],
 )
-def test_a_quantisation_matches_as_a_whole_word(names, wanted, picked):
+def test_a_quantization_matches_as_a_whole_word(names, wanted, picked):
     assert gguf_shards(names, wanted) == [picked]
 
 

@@ -129,6 +129,13 @@ def test_only_the_same_weights_on_an_able_engine_continue(serve, other):
     until(lambda: not engine.process.is_running())
 
 
+def test_an_engine_that_cannot_continue_a_chat_is_named(serve):
+    gateway = serve(standin(engine="lmdeploy", replicas=2))
+    with gateway.stream(standin={"fault": [3, "reset"]}) as reply:
+        *_, last = events_of(reply.iter_lines())
+    assert "its engine (lmdeploy) can't continue a chat" in last["error"]["message"]
+
+
 def event(**delta):
     return b"data: %b\n\n" % json.dumps({"id": "a", "choices": [{"delta": delta}]}).encode()
 

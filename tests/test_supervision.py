@@ -79,6 +79,13 @@ def test_an_engine_that_fails_its_health_checks_is_replaced(serve):
     assert is_gone(sick.process)
 
 
+def test_a_signal_from_outside_is_not_blamed_on_the_engine(serve):
+    gateway = serve(standin())
+    gateway.engine().set(exit=-signal.SIGHUP)
+    failure = until(lambda: gateway.replica()["last_failure"])
+    assert "SIGHUP, not from dprouter" in failure["message"]
+
+
 def test_a_crash_loop_ends_in_failed_while_the_others_serve(launch, tmp_path):
     (tmp_path / "crash").write_text("no luck")
     gateway = launch(standin(), standin("--crash-while", tmp_path / "crash")).listening()

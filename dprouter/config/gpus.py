@@ -27,7 +27,7 @@ def _selection(value: object) -> str | Cards:
     elif len(items) > 1 and any(isinstance(item, str) and "," in item for item in items):
         raise ValueError("could be groups or one list; write [[0, 1], [2, 3]] or [0, 1, 2, 3]")
     else:
-        cards = _cards(items)
+        cards = read_cards(items)
     if repeated := [str(card) for card, count in Counter(cards).items() if count > 1]:
         raise ValueError(f"lists GPU {', '.join(repeated)} more than once")
     return cards
@@ -40,7 +40,7 @@ def _groups(value: object) -> tuple[Cards, ...] | None:
         return None
     if not all(nested):
         raise ValueError("mixes groups and single GPUs; put every GPU in a group")
-    groups = tuple(_cards(_items(item)) for item in items)
+    groups = tuple(read_cards(_items(item)) for item in items)
     if len({len(group) for group in groups}) > 1:
         raise ValueError("groups should be of one size; give each size an entry, with one name")
     return groups
@@ -56,7 +56,7 @@ def _items(value: object) -> list[object]:
     return [flat[1] if (flat := re.fullmatch(_GROUP, word)) else value]
 
 
-def _cards(items: list[object]) -> Cards:
+def read_cards(items: list[object]) -> Cards:
     cards: list[int | str] = []
     for item in items:
         for word in re.findall(r"[^,\s]+", text(item)):

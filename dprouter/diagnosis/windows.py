@@ -20,6 +20,7 @@ _QUOTED = rb"""(s?["']?\ ?[:=]\ ?\[?) (?:
     (?P<closed> '(?:[^'\\]++|\\.)*+'(?![\w/]) | "(?:[^"\\]++|\\.)*+"(?![\w/]) )
     | (?P<open> ["'] ) [^\n]*+ )"""
 # One expression for each key, since a literal start makes the search many times faster.
+# "rompt" is for both "prompt" and "Prompt".
 _ECHOES = [
     re.compile(b"(%s)%s" % (key, _QUOTED), re.VERBOSE | re.DOTALL)
     for key in (b"rompt", b"content", b"text", b"input", b"output", b"input_value")

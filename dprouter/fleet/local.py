@@ -113,7 +113,11 @@ class LocalEngine:
             raise Problem(finding_for("engine-missing", evidence=error))
         status = self._process.exit.result()
         finding = self._read_log(status, oom_killed=oom_kills() > kills_before)
-        if finding.cause == "unknown":
+        if finding.cause == "unknown" and -status in _POLITE_SIGNALS:
+            message = f"The engine was ended by {signal.Signals(-status).name}, not from dprouter."
+            fix = "Look for what sent it: a clean-up job, earlyoom, or a `pkill` meant for another."
+            finding = Finding("engine-crash" if self._ready_at else "unknown", message, fix)
+        elif finding.cause == "unknown":
             # vLLM exits 0 after its core has died, so no status is a good one.
             cause = "engine-crash" if self._ready_at else "unknown"
             finding = finding_for(

@@ -191,7 +191,7 @@ class Exchange:
         obstacle = resume.obstacle_to_resuming(call, self._sent)
         code = "engine_failed"
         if not obstacle and not self._services.fleet.expects_to_serve(call.model, call.accepts):
-            obstacle, code = "no replica with the same weights can continue it", "no_replica_ready"
+            obstacle, code = resume.why_no_heir(call, began_on), "no_replica_ready"
         if obstacle:
             message = f"{error.message} The answer can't be resumed: {obstacle}."
             raise ApiError(502, message, code) from error

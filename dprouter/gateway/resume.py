@@ -50,6 +50,12 @@ def can_continue(call: Call, began_on: ReplicaSpec, candidate: ReplicaSpec) -> b
     return able and candidate.weights == began_on.weights
 
 
+def why_no_heir(call: Call, began_on: ReplicaSpec) -> str:
+    if can_continue(call, began_on, began_on):
+        return "no replica with the same weights can continue it"
+    return f"its engine ({began_on.profile.name}) can't continue a chat message"
+
+
 def kept_text(call: Call, text: str) -> str:
     """What the next replica is told has been said.
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from dprouter.telemetry.console import LineWriter
+from dprouter.telemetry.line_writer import LineWriter
 from dprouter.telemetry.trace import Trace
 
 

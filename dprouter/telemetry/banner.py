@@ -32,7 +32,7 @@ def print_plan(
     if is_loopback(config.host) and _in_container():
         log.warning(
             "%s is loopback inside a container, where a published port can't reach it. "
-            "To use the gateway from outside, set `host: 0.0.0.0`.",
+            "To use the gateway from outside, set `host: 0.0.0.0` and `api_keys`.",
             config.host,
         )
 
@@ -46,7 +46,8 @@ async def print_example(fleet: Fleet, url: str) -> None:
         curl = f"curl {url}{path} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
         if fleet.config.api_keys:
             curl += ' -H "Authorization: Bearer $API_KEY"'
-        log.info("Ready. Try it:\n\n  %s\n", curl)
+        log.info("Ready. The API is at %s/v1, and the status page at %s/", url, url)
+        log.info("Try it:\n\n  %s\n", curl)
 
 
 def _in_container() -> bool:

@@ -98,7 +98,7 @@ def _weights(subject: Subject, flags: Flags, facts: ModelFacts) -> Iterator[Find
     fitting = (
         n for n in _GROUP_SIZES if n * room > weights and not (by_heads and _indivisible(facts, n))
     )
-    fix = "serve a quantised or smaller model"
+    fix = "serve a quantized or smaller model"
     if smallest := next(fitting, None):
         fix = f"set gpus_per_replica: {smallest}, or {fix}"
     evidence = ", ".join(f"{gpu.label} has {size(gpu.memory_total or 0)}" for gpu in subject.gpus)

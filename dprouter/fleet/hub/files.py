@@ -33,7 +33,7 @@ def support_files(sizes: Sizes) -> list[str]:
 
 
 def gguf_shards(names: Collection[str], wanted: str | None) -> list[str]:
-    """Return every shard of the model that `wanted` names: a file, a quantisation or neither."""
+    """Return every shard of the model that `wanted` names: a file, a quantization or neither."""
     ggufs = {name for name in names if name.lower().endswith(".gguf")}
     firsts = {GGUF_SHARD.sub(r"-00001-of-\2", name) for name in ggufs}
     models = sorted(name for name in firsts if not re.search("mmproj|imatrix", name))
@@ -49,7 +49,7 @@ def gguf_shards(names: Collection[str], wanted: str | None) -> list[str]:
             if re.search(rf"(^|[-._/]){re.escape(quant)}[-./]", name, re.IGNORECASE)
         ]
     if not matches:
-        what = f"no GGUF file matches {wanted or 'a usual quantisation'}"
+        what = f"no GGUF file matches {wanted or 'a usual quantization'}"
         raise ModelUnavailable("model-not-found", f"{what}; it has {', '.join(models) or 'none'}")
     shard = GGUF_SHARD.search(matches[0])
     numbers = range(1, int(shard[2]) + 1 if shard else 2)

@@ -36,7 +36,7 @@ class Order(msgspec.Struct, frozen=True):
 
     @property
     def variant(self) -> str | None:
-        """The quantisation in `org/repo:Q4_K_M`, or the file in `org/repo/file.gguf`."""
+        """The quantization in `org/repo:Q4_K_M`, or the file in `org/repo/file.gguf`."""
         found = re.fullmatch(r"[^:]+:(.+)|[^/]+/[^/]+/(.+\.gguf)", self.model, re.IGNORECASE)
         return found[1] or found[2] if found else None
 

@@ -53,7 +53,8 @@ class Server:
 
     async def until_sent(self) -> None:
         """Wait for slow readers to get the replies that have been written."""
-        while any(connection.is_sending for connection in self.connections):
+        behind = list(self.connections)  # it only shrinks, so new requests can't hold us up
+        while behind := [each for each in behind if each in self.connections and each.is_sending]:
             await asyncio.sleep(0.1)
 
     async def _keep_time(self) -> None:
