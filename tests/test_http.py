@@ -1,8 +1,6 @@
 """The HTTP server itself. h11, a strict parser that the gateway doesn't use, reads the replies."""
 
-import contextlib
 import json
-import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +21,7 @@ from tests.support.standin import answer
 LIVE = b"GET /livez HTTP/1.1\r\nHost: x\r\n\r\n"
 LAST = LIVE.replace(b"Host", b"Connection: close\r\nHost")
 H2C = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk")
+LARGE = b'{"a": "%b"}' % (b"a" * 12 * 10**6)  # more than the kernel's socket buffers hold
 STREAMED = BODY[:-1] + b', "stream": true}'
 
 
@@ -33,6 +32,10 @@ def gateway(tmp_path_factory):
 
 def plain(body, *lines, **options):
     return head(len(body), *lines, **options) + body
+
+
+def echo(body, *lines):
+    return plain(body, *lines).replace(CHAT.encode(), b"/echo")
 
 
 def chunked(body, *lines, trailer=b"", **options):
@@ -145,15 +148,16 @@ def test_an_early_refusal_reaches_a_client_that_is_still_sending(gateway):
     assert statuses(gateway, plain(b" " * 30 * 2**20, key="wrong")) == [401]
 
 
-def test_a_client_that_never_reads_piles_up_no_replies(gateway):
-    process, page = psutil.Process(gateway.process.pid), LIVE.replace(b"/livez", b"/")
-    before = process.memory_info().rss
-    with gateway.connect() as connection, contextlib.suppress(ConnectionError):
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        for _ in range(600):  # 80 MB of replies
-            connection.sendall(page * MOST_PIPELINED)
-            gateway.get("/livez")
-        assert process.memory_info().rss - before < 20e6
+def test_a_client_that_does_not_read_gets_no_further_request_run(serve):
+    gateway = serve(standin(), extra_routes=["/echo"])
+    with gateway.connect() as connection:
+        connection.sendall(echo(LARGE) + plain(BODY))
+        with HTTPResponse(connection) as reply:
+            reply.begin()  # so the first has been answered, and the second would have begun
+            assert gateway.is_idle()
+            assert gateway.metric("dprouter_requests_total") == 1
+            assert len(reply.read()) > len(LARGE)
+        until(lambda: gateway.metric("dprouter_requests_total") == 2)
 
 
 def test_bodies_that_wait_in_a_pipeline_are_not_read_ahead(gateway):
@@ -182,9 +186,8 @@ def test_a_stop_waits_for_a_slow_reader(launch, certificate, is_tls, closing):
     connection = gateway.connect()
     if is_tls:
         connection = trust.wrap_socket(connection, server_hostname="127.0.0.1")
-    request = plain(b'{"a": "%b"}' % (b"a" * 12 * 10**6), *closing)
     with connection, HTTPResponse(connection) as reply:
-        connection.sendall(request.replace(CHAT.encode(), b"/echo"))
+        connection.sendall(echo(LARGE, *closing))
         reply.begin()
         gateway.process.terminate()
         gateway.printed("Stopping")
