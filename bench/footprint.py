@@ -13,7 +13,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import httpx
 import psutil
 import uvloop
 
@@ -21,7 +20,8 @@ from bench.clients import allow_many_sockets, open_streams, send_requests, watch
 from bench.cpu import cpu_seconds
 from bench.engine_server import engines
 from bench.peers import in_front
-from tests.support.gateway import DPROUTER, Gateway, standin
+from dprouter.fleet.load import total
+from tests.support.gateway import DPROUTER, Gateway, http, standin
 from tests.support.nvml import FakeNvml
 
 REPLICAS = 4
@@ -53,9 +53,8 @@ def idle():
 
 def _streams(count, pace, replicas):
     def generated():
-        texts = (httpx.get(f"{url}/metrics", trust_env=False).text for url in urls)
-        lines = (line for text in texts for line in text.splitlines())
-        return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:generation"))
+        texts = (http.get(f"{url}/metrics").text for url in urls)
+        return sum(total(text, "vllm:generation_tokens_total") for text in texts)
 
     async def measure(front, pids):
         clients = await open_streams(front, count)

@@ -55,8 +55,7 @@ class Locator:
     def _instances(self) -> list[Instance]:
         if self.state_dir:
             return [found] if (found := instance_in(self.state_dir)) else []
-        wanted = self.config and str(self.config.resolve())
-        return [i for i in running_instances() if wanted in (None, i.config)]
+        return running_instances(self.config)
 
 
 class Gateway:

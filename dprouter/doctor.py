@@ -41,7 +41,7 @@ class Report(msgspec.Struct):
 async def examine(config: Config, path: Path | None) -> Report:
     load_certificate(config)
     findings, waive = [], config.waive
-    ours = [each for each in running_instances() if path and each.config == str(path.resolve())]
+    ours = running_instances(path) if path else []
     if ours:
         waive += ("gpu-memory-taken",)  # its own engines may be what holds it
     try:

@@ -92,9 +92,11 @@ def instance_in(folder: Path) -> Instance | None:
     return None
 
 
-def running_instances() -> list[Instance]:
-    found = map(instance_in, sorted(state_home().glob("*")))
-    return list(dict.fromkeys(filter(None, found)))
+def running_instances(config: Path | None = None) -> list[Instance]:
+    """All of them, or those that serve one config file."""
+    wanted = config and str(config.resolve())
+    found = filter(None, map(instance_in, sorted(state_home().glob("*"))))
+    return [each for each in dict.fromkeys(found) if wanted in (None, each.config)]
 
 
 def _default_folders(config: Path | None) -> Iterator[Path]:

@@ -113,17 +113,16 @@ class LocalEngine:
             raise Problem(finding_for("engine-missing", evidence=error))
         status = self._process.exit.result()
         finding = self._read_log(status, oom_killed=oom_kills() > kills_before)
-        if finding.cause == "unknown" and -status in _POLITE_SIGNALS:
+        if finding.cause != "unknown":
+            raise Problem(finding)
+        # vLLM exits 0 after its core has died, so no status is a good one.
+        cause = "engine-crash" if self._ready_at else "unknown"
+        if -status in _POLITE_SIGNALS:
             message = f"The engine was ended by {signal.Signals(-status).name}, not from dprouter."
             fix = "Look for what sent it: a clean-up job, earlyoom, or a `pkill` meant for another."
-            finding = Finding("engine-crash" if self._ready_at else "unknown", message, fix)
-        elif finding.cause == "unknown":
-            # vLLM exits 0 after its core has died, so no status is a good one.
-            cause = "engine-crash" if self._ready_at else "unknown"
-            finding = finding_for(
-                cause, f"The engine exited with status {status}.", finding.evidence
-            )
-        raise Problem(finding)
+            raise Problem(Finding(cause, message, fix))
+        message = f"The engine exited with status {status}."
+        raise Problem(finding_for(cause, message, finding.evidence))
 
     async def _verify_pin(self) -> None:
         if self.spec.slot.gpus:

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from dprouter.fleet.box import VIA
 from dprouter.fleet.fleet import Fleet
 from dprouter.gateway.access import Access, Caller
 from dprouter.gateway.bodies.body import Body
@@ -26,7 +25,6 @@ from dprouter.gateway.tiers import came_via, describe
 from dprouter.telemetry.trace import Trace
 
 _PASSED_ON = {b"traceparent", b"tracestate", b"anthropic-version", b"anthropic-beta"}
-_VIA = VIA.encode()
 _SAFE_QUERY = re.compile(r"[\w%=&.\[\]-]{1,1000}", re.ASCII)
 
 
@@ -88,8 +86,7 @@ class ModelApi:
 
     async def _forward(self, request: Request, call: Call) -> Response | None:
         call.trace.key, call.trace.model = call.caller.tenant.name, call.model
-        if _VIA in request.headers:
-            call.via = came_via(request)
+        call.via = came_via(request)
         if adapter := call.adapter:
             replicas = self._fleet.replicas
             call.restrict(

@@ -10,12 +10,15 @@ from dprouter.gateway.errors import ApiError
 from dprouter.gateway.http.request import Request
 from dprouter.routing.pool import Pool
 
+_VIA = VIA.encode()
 _MAX_HOPS = 8
 
 
 def came_via(request: Request) -> list[str]:
     """The gateways that a request has been through. Raise if it is going in circles."""
-    gateways = re.findall(r"\b[0-9a-f]{12}\b", request.header(VIA.encode()))
+    if _VIA not in request.headers:
+        return []
+    gateways = re.findall(r"\b[0-9a-f]{12}\b", request.header(_VIA))
     if OWN_ID in gateways or len(gateways) >= _MAX_HOPS:
         message = "This request has been here before: a gateway is among its own backends."
         raise ApiError(508, message, "loop")

@@ -64,8 +64,8 @@ class Flags:
 
 def flag_value(words: Sequence[str], flag: str) -> str | None:
     """As an engine would read it: the last use wins."""
-    uses = [given.value for given in _parse(words, "args") if given.flag == flag]
-    return uses[-1] or None if uses else None
+    last_values = {given.flag: given.value for given in _parse(words, "args")}
+    return last_values.get(flag) or None
 
 
 def _parse(words: Sequence[str], source: str) -> list[Given]:

@@ -35,8 +35,7 @@ class ClientStream:
             events = b"%x\r\n%b\r\n%b" % (len(events), events, tail) if events else tail
         if not self.is_committed:
             events = self._commit() + events
-        if not self.transport.is_closing():
-            self.transport.write(events)
+        self.connection.write(events)
 
     def finish(self, ending: bytes) -> None:
         self.write(ending, _LAST_CHUNK)
