@@ -1,5 +1,7 @@
 """What a run of a workload came to."""
 
+import bisect
+import itertools
 import statistics
 from dataclasses import dataclass
 
@@ -15,6 +17,8 @@ class Outcome:
     cached_tokens: int
     answer_tokens: int
     replica: object = None
+    ended: float = 0.0  # seconds from the start
+    is_whole: bool = True  # if not, its client left
 
     @property
     def is_good(self):
@@ -35,6 +39,17 @@ def summarize(outcomes):
         "cached": sum(o.cached_tokens for o in outcomes) / sum(o.prompt_tokens for o in outcomes),
         "good": statistics.fmean(o.is_good for o in outcomes),
     }
+
+
+def throughput(outcomes):
+    """Tokens a second of whole answers and their prompts, until nine in ten of them are done.
+
+    The rest would only measure where the last long request happened to land.
+    """
+    whole = sorted((o for o in outcomes if o.is_whole), key=lambda outcome: outcome.ended)
+    done = list(itertools.accumulate(o.prompt_tokens + o.answer_tokens for o in whole))
+    last = bisect.bisect_left(done, 0.9 * done[-1])
+    return done[last] / whole[last].ended
 
 
 def table(rows, heading=""):

@@ -2,13 +2,16 @@
 
 import heapq
 import itertools
+import math
 import random
+from dataclasses import dataclass, field
 
 from bench.engine_model import BLOCK, EngineModel, Sequence
 from bench.results import Outcome
+from bench.workloads import Request
 from dprouter.routing import room
 from dprouter.routing.demand import Demand
-from dprouter.routing.ledger import Backend, Capacity
+from dprouter.routing.ledger import Backend, Capacity, Lease
 from dprouter.routing.policies import POLICIES, least_requests
 from dprouter.routing.pool import TICK, Pool
 from dprouter.routing.prefix import ENDS, whole_blocks
@@ -48,20 +51,39 @@ RULES = POLICIES | {"prefix_or_fewest": prefix_or_fewest, "lmetric": lmetric}
 
 def demand_of(request, answer_tokens, error=1.0):
     """What the gateway would make of the request. It can't know the answer's length."""
-    ends = ENDS[1 : whole_blocks(request.prompt_tokens * _BYTES_PER_TOKEN) + 1]
+    size = request.prompt_tokens * _BYTES_PER_TOKEN if request.answers else 0
+    ends = ENDS[1 : whole_blocks(size) + 1]
     blocks = [hash((request.blocks[(end - 1) // _BYTES_PER_TOKEN // BLOCK], end)) for end in ends]
     return Demand(
-        prompt_tokens=int(request.prompt_tokens * error) + 1,
-        answer_tokens=answer_tokens,
+        prompt_tokens=int(request.prompts * request.prompt_tokens * error) + 1,
+        answer_tokens=answer_tokens if request.answers else 0,
+        prompts=request.prompts,
+        answers=request.answers,
+        streams=request.streams,
         blocks=blocks,
         tokens_per_byte=error / _BYTES_PER_TOKEN,
+        tenant=request.tenant,
     )
 
 
+@dataclass(eq=False, slots=True)
+class _Call:
+    request: Request
+    arrived: float
+    client: object  # in a closed loop, the iterator of its next requests
+    ticket: Ticket | None = None
+    lease: Lease | None = None
+    sequences: list = field(default_factory=list)
+    unfinished: int = 0
+    first_token: float | None = None
+
+
 class Simulation:
-    def __init__(self, rule, hardware, speeds, seed=0):
+    """`misjudged` multiplies every estimate of a prompt, and the gateway never learns better."""
+
+    def __init__(self, rule, hardware, speeds, seed=0, *, has_metrics=True, misjudged=1.0):
         self.pool = Pool(RULES[rule])
-        capacity = Capacity(kv_tokens=hardware.kv_tokens)
+        capacity = Capacity(kv_tokens=hardware.kv_tokens if has_metrics else None)
         self.backends = [
             Backend(str(number), EngineModel(hardware, speed), capacity, joined=float("-inf"))
             for number, speed in enumerate(speeds)
@@ -69,17 +91,24 @@ class Simulation:
         self.pool.backends = list(self.backends)
         self.now = 0.0
         self.outcomes = []
+        self.open_calls = set()
+        self._misjudged = misjudged
         self._random = random.Random(seed)
         self._events = []
         self._order = itertools.count()
         self._stepping = set()
         self._ticking = False
+        self._unanswered = 0
+        if has_metrics:
+            self._at(0, self._scrape)
 
-    def run(self, requests):
+    def run(self, requests=(), clients=(), until=math.inf):
+        """`requests` come on time. Each of `clients` asks again once it has had its answer."""
         for request in requests:
-            self._at(request.arrival, self._arrive, request)
-        self._at(0, self._scrape)
-        while len(self.outcomes) < len(requests):
+            self._expect(request, None)
+        for client in map(iter, clients):
+            self._expect(next(client, None), client)
+        while self._unanswered and self._events[0][0] <= until:
             self.now, _, action, arguments = heapq.heappop(self._events)
             action(*arguments)
             if self.pool.queue.count and not self._ticking:
@@ -100,20 +129,32 @@ class Simulation:
             room.note_load(backend, running=running, waiting=waiting, ours=backend.sequences)
         self._at(self.now + _SCRAPE_INTERVAL, self._scrape)
 
-    def _arrive(self, request):
-        error = self._random.lognormvariate(0, _ESTIMATE_ERROR)
+    def _expect(self, request, client):
+        if request:
+            self._unanswered += 1
+            self._at(self.now + request.arrival, self._arrive, request, client)
+
+    def _arrive(self, request, client):
+        self.open_calls.add(call := _Call(request, self.now, client))
+        if request.patience < math.inf:
+            self._at(self.now + request.patience, self._leave, call)
+        error = self._misjudged * self._random.lognormvariate(0, _ESTIMATE_ERROR)
         demand = demand_of(request, self.pool.answer_lengths.expect(0), error)
         if lease := self.pool.acquire(demand, self.now):
-            self._send(request, lease)
+            self._send(call, lease)
         else:
-            self.pool.enqueue(Ticket(demand, lambda lease: self._send(request, lease)), self.now)
+            call.ticket = Ticket(demand, lambda lease: self._send(call, lease))
+            self.pool.enqueue(call.ticket, self.now)
             self.pool.dispatch(self.now)
 
-    def _send(self, request, lease):
-        engine, owner = lease.backend.target, [request, lease, None]
-        engine.submit(
-            Sequence(request.prompt_tokens, request.answer_tokens, request.whole_blocks, owner)
-        )
+    def _send(self, call, lease):
+        request, engine, call.lease = call.request, lease.backend.target, lease
+        blocks = request.whole_blocks if request.answers else []
+        call.unfinished = request.answers or request.prompts
+        for _ in range(call.unfinished):
+            sequence = Sequence(request.prompt_tokens, max(request.answer_tokens, 1), blocks, call)
+            call.sequences.append(sequence)
+            engine.submit(sequence)
         if id(engine) not in self._stepping:
             self._stepping.add(id(engine))
             self._at(self.now + engine.begin_step(), self._end_step, engine)
@@ -126,19 +167,51 @@ class Simulation:
         else:
             self._stepping.remove(id(engine))
         for sequence in advanced:
-            generated = sequence.generated
-            if generated == 1:
-                sequence.owner[2] = self.now
-                sequence.owner[1].first_token(self.now)
-                self.pool.dispatch(self.now)
-            elif generated % _PROGRESS_EVERY == 0:
-                sequence.owner[1].progress(_PROGRESS_EVERY, self.now)
+            generated, call = sequence.generated, sequence.owner
+            if call.first_token is None:
+                call.first_token = self.now
+                if call.request.streams:
+                    call.lease.first_token(self.now)
+                    call.lease.progress(1, self.now)
+                    self.pool.dispatch(self.now)
+            elif generated % _PROGRESS_EVERY == 0 and call.request.streams:
+                call.lease.progress(_PROGRESS_EVERY, self.now)
             if generated == sequence.answer_tokens:
-                self._finish(sequence)
+                call.unfinished -= 1
+                if not call.unfinished:
+                    self._finish(call)
 
-    def _finish(self, sequence):
-        request, lease, first_token = sequence.owner
-        self.pool.release(lease, self.now, request.answer_tokens)
-        times = first_token - request.arrival, self.now - request.arrival
-        counts = request.prompt_tokens, sequence.cached_tokens, request.answer_tokens
-        self.outcomes.append(Outcome(*times, *counts, lease.backend.id))
+    def _finish(self, call):
+        request = call.request
+        self.pool.release(call.lease, self.now, request.answers * request.answer_tokens)
+        self._record(call, call.sequences[0].cached_tokens)
+
+    def _leave(self, call):
+        if call not in self.open_calls:
+            return
+        if call.lease:
+            for sequence in call.sequences:
+                call.lease.backend.target.abort(sequence)
+            self.pool.release(call.lease, self.now)
+        else:
+            self.pool.queue.remove(call.ticket)
+        self._record(call, 0, is_whole=False)
+
+    def _record(self, call, cached_tokens, is_whole=True):
+        request = call.request
+        self.outcomes.append(
+            Outcome(
+                (call.first_token or self.now) - call.arrived,
+                self.now - call.arrived,
+                request.prompts * request.prompt_tokens,
+                cached_tokens,
+                request.answers * request.answer_tokens,
+                call.lease and call.lease.backend.id,
+                self.now,
+                is_whole,
+            )
+        )
+        self.open_calls.remove(call)
+        self._unanswered -= 1
+        if call.client:
+            self._expect(next(call.client, None), call.client)
