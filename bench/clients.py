@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import httptools
 
 from bench.cpu import cpu_seconds
-from bench.engine_server import MODEL
+from bench.wire import MODEL
 
 _WORDS = ["the", "and", "for", "are", "but", "not", "you", "all", "any", "can", "had", "her"]
 _PROSE = " ".join(random.Random(0).choices(_WORDS, k=20_000))

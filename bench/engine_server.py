@@ -7,7 +7,7 @@ answer's length, so that no router can read it from `max_tokens`.
 import argparse
 import asyncio
 import contextlib
-import itertools
+import functools
 import random
 import socket
 import sys
@@ -20,16 +20,14 @@ from aiohttp import web
 
 from bench.engine_model import BLOCK, HARDWARE, EngineModel, Sequence
 from bench.metronome import Metronome
+from bench.wire import MODEL, TOKEN, Completion, Message, Response, Scores
 
-MODEL = "modelled"
-MAX_MODEL_LEN = 131_072
-TOKEN = " and"  # every token of a modelled answer
+MAX_MODEL_LEN = 262_144
 TOKEN_BYTES = len(TOKEN)
 _BLOCK_BYTES = BLOCK * TOKEN_BYTES
 _WORDS = "the and for are but not you all any can had her was one our out day get has him his how"
 _PROSE = " ".join(random.Random(0).choices(_WORDS.split(), k=65_536 + 2 * BLOCK))
 _DIGITS = bytes(b"123456789"[byte % 9] for byte in range(256))
-_ids = itertools.count()
 
 
 def prompt_for(request):
@@ -44,9 +42,14 @@ def _passage(block):
 
 
 @contextlib.contextmanager
-def engines(replicas=8, speedup=1, hardware="h100-8b", pace=None):
+def engines(replicas=8, speedup=1, hardware="h100-8b", pace=None, speeds=(), has_metrics=True):
     """Run this module in a process of its own, and give the replicas' URLs."""
-    flags = [f"--replicas={replicas}", f"--speedup={speedup}", f"--hardware={hardware}"]
+    flags = [
+        f"--speedup={speedup}",
+        f"--hardware={hardware}",
+        *["--no-metrics"] * (not has_metrics),
+    ]
+    flags += ["--speeds", *map(str, speeds or [1] * replicas)]
     flags += [] if pace is None else [f"--pace={pace}"]
     command = [sys.executable, "-m", "bench.engine_server", *flags]
     with Popen(command, stdout=PIPE, text=True, cwd=Path(__file__).parents[1]) as process:
@@ -63,8 +66,8 @@ class Engine:
 
     tokens = (TOKEN,)
 
-    def __init__(self, hardware, speedup):
-        self.model, self.speedup = EngineModel(hardware), speedup
+    def __init__(self, hardware, speed, speedup):
+        self.model, self.speedup = EngineModel(hardware, speed), speedup
         self.generated = 0
         self.lateness = []  # of each step, in modelled seconds
         self._loop = asyncio.get_running_loop()
@@ -93,7 +96,7 @@ class Engine:
 
 
 class Replica:
-    def __init__(self, engine):
+    def __init__(self, engine, has_metrics):
         self.engine, self.model = engine, engine.model
         self._texts = [msgspec.json.encode(token) for token in engine.tokens]
         self.app = web.Application(client_max_size=1 << 26)
@@ -102,12 +105,17 @@ class Replica:
         get("/version", self.version)
         get("/v1/models", self.models)
         get("/load", self.load)
-        get("/metrics", self.metrics)
+        if has_metrics:
+            get("/metrics", self.metrics)
         get("/lateness", self.lateness)  # ours, not vLLM's
         post("/tokenize", self.tokenize)
         post("/v1/chat/completions/render", self.render)
-        post("/v1/chat/completions", self.complete)
-        post("/v1/completions", self.complete)
+        post("/v1/chat/completions", functools.partial(self.generate, Completion))
+        post("/v1/completions", functools.partial(self.generate, Completion))
+        post("/v1/messages", functools.partial(self.generate, Message))
+        post("/v1/responses", functools.partial(self.generate, Response))
+        post("/v1/embeddings", self.score)
+        post("/v1/rerank", self.score)
 
     async def health(self, request):
         return web.Response()
@@ -154,92 +162,65 @@ class Replica:
         _, prompt, _ = await _read(request)
         return _json({"request_id": "render", "model": MODEL, "token_ids": _token_ids(prompt)})
 
-    async def complete(self, request):
+    async def score(self, request):
+        body = await request.json()
+        texts = body.get("documents") or body["input"]
+        sequences = [Sequence(max(len(text) // TOKEN_BYTES, 1), 1, []) for text in texts]
+        await self._run({sequence: lambda: None for sequence in sequences})
+        return _json(Scores(sequences, body).whole())
+
+    async def generate(self, api, request):
         body, prompt, answer_tokens = await _read(request)
-        sequence = Sequence(len(prompt) // TOKEN_BYTES, answer_tokens, _blocks(prompt))
-        reply = Reply(sequence, chat="messages" in body)
+        size, blocks = len(prompt) // TOKEN_BYTES, _blocks(prompt)
+        sequences = [Sequence(size, answer_tokens, blocks) for _ in range(body.get("n") or 1)]
+        reply = api(sequences, body)
         if not body.get("stream"):
-            await self._run(sequence, lambda: None)
+            await self._run({sequence: lambda: None for sequence in sequences})
             return _json(reply.whole())
 
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         await response.prepare(request)
+        await self._run({s: self._sender(request, reply, n) for n, s in enumerate(sequences)})
+        with contextlib.suppress(ConnectionError):
+            await response.write_eof(reply.ending())
+        return response
+
+    def _sender(self, request, reply, index):
         transport, texts, is_chunked = request.transport, self._texts, request.version >= (1, 1)
-        before, _, after = reply.token().partition(msgspec.json.encode(TOKEN))
-        role, sent, start = reply.role(), 0, random.randrange(len(texts))
+        before, _, after = reply.token(index).partition(msgspec.json.encode(TOKEN))
+        sequence, opening = reply.sequences[index], reply.opening(index)
+        sent, start = 0, random.randrange(len(texts))
 
         def send():  # straight to the socket: cheaper than waking a task for each token
-            nonlocal role, sent
+            nonlocal opening, sent
             data = b""
             while sent < sequence.generated:
-                event = b"".join((role, before, texts[(start + sent) % len(texts)], after))
+                event = b"".join((opening, before, texts[(start + sent) % len(texts)], after))
                 data += b"%x\r\n%b\r\n" % (len(event), event) if is_chunked else event
-                role, sent = b"", sent + 1
+                opening, sent = b"", sent + 1
             if not transport.is_closing():
                 transport.write(data)
 
-        await self._run(sequence, send)
-        with contextlib.suppress(ConnectionError):
-            await response.write_eof(reply.ending(body.get("stream_options") or {}))
-        return response
+        return send
 
-    async def _run(self, sequence, on_token):
-        finished = asyncio.Event()
+    async def _run(self, on_token_by_sequence):
+        unfinished, finished = set(on_token_by_sequence), asyncio.Event()
 
-        def advance():
+        def advance(sequence, on_token):
             on_token()
             if sequence.finished:
-                finished.set()
+                unfinished.discard(sequence)
+                if not unfinished:
+                    finished.set()
 
-        sequence.owner = advance
-        self.engine.submit(sequence)
+        for sequence, on_token in on_token_by_sequence.items():
+            sequence.owner = functools.partial(advance, sequence, on_token)
+            self.engine.submit(sequence)
         try:
             await finished.wait()
         finally:
-            self.model.abort(sequence)
-
-
-class Reply:
-    """The wire forms of one answer."""
-
-    def __init__(self, sequence, chat):
-        self.sequence, self.chat = sequence, chat
-        self.head = {"id": f"{'chat' * chat}cmpl-{next(_ids)}", "created": 0, "model": MODEL}
-        self.head["object"] = "chat.completion.chunk" if chat else "text_completion"
-
-    def role(self):
-        delta = {"role": "assistant", "content": ""}
-        return self._event(choices=[_choice(delta=delta)]) if self.chat else b""
-
-    def token(self, text=TOKEN, finish=None):
-        content = {"delta": {"content": text}} if self.chat else {"text": text}
-        return self._event(choices=[_choice(finish, **content)])
-
-    def ending(self, options):
-        usage = self._event(choices=[], usage=self.usage()) if options.get("include_usage") else b""
-        return self.token("", "stop") + usage + b"data: [DONE]\n\n"
-
-    def whole(self):
-        text, rest = TOKEN * self.sequence.generated, self.head | {"usage": self.usage()}
-        if not self.chat:
-            return rest | {"choices": [_choice("stop", text=text)]}
-        choice = _choice("stop", message={"role": "assistant", "content": text})
-        return rest | {"object": "chat.completion", "choices": [choice]}
-
-    def usage(self):
-        return {
-            "prompt_tokens": self.sequence.prompt_tokens,
-            "completion_tokens": self.sequence.generated,
-            "total_tokens": self.sequence.length,
-            "prompt_tokens_details": {"cached_tokens": self.sequence.cached_tokens},
-        }
-
-    def _event(self, **fields):
-        return b"data: %b\n\n" % msgspec.json.encode(self.head | fields)
-
-
-def _choice(finish=None, **content):
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish}
+            for sequence in on_token_by_sequence:
+                self.model.abort(sequence)
 
 
 def _json(value):
@@ -255,7 +236,8 @@ async def _read(request):
     """Return the body, its prompt padded to whole tokens, and the length of the answer."""
     try:
         body = msgspec.json.decode(await request.read())
-        texts = [m["content"] for m in body["messages"]] if "messages" in body else [body["prompt"]]
+        messages = body.get("messages") or [{"content": body.get("input") or body["prompt"]}]
+        texts = [message["content"] for message in messages]
         prompt, answer_tokens = "".join(texts).encode(), 16
         head, mark, tail = prompt.rpartition(b"\n#")
         if mark and tail.isdigit():
@@ -287,11 +269,12 @@ def _token_ids(prompt):
 
 async def _serve(options):
     urls = []
-    for _ in range(options.replicas):
+    for speed in options.speeds:
         if options.pace is None:
-            replica = Replica(Engine(HARDWARE[options.hardware], options.speedup))
+            engine = Engine(HARDWARE[options.hardware], speed, options.speedup)
         else:
-            replica = Replica(Metronome(options.pace))
+            engine = Metronome(options.pace)
+        replica = Replica(engine, has_metrics=not options.no_metrics)
         runner = web.AppRunner(replica.app, access_log=None, handler_cancellation=True)
         await runner.setup()
         listener = socket.create_server(("127.0.0.1", 0))
@@ -303,7 +286,10 @@ async def _serve(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicas", type=int, default=8)
+    parser.add_argument(
+        "--speeds", type=float, nargs="+", default=[1] * 8, help="one for each replica"
+    )
+    parser.add_argument("--no-metrics", action="store_true")
     parser.add_argument("--speedup", type=float, default=1, help="modelled seconds in a real one")
     parser.add_argument("--hardware", choices=HARDWARE, default="h100-8b")
     parser.add_argument("--pace", type=float, help="tokens a second, in place of the model")

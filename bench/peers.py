@@ -1,6 +1,7 @@
 """Starts dprouter or one of its peers in front of running engines, all on loopback."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -13,7 +14,7 @@ import httpx
 import psutil
 
 from bench.engine_model import Hardware
-from bench.engine_server import MODEL
+from bench.wire import MODEL
 from tests.support.gateway import Gateway, free_port, http, is_gone, until
 
 NAMES = ("dprouter", "vllm-router", "smg", "nginx")
@@ -28,6 +29,7 @@ VARIANTS = {
         "sized": "--policy cache_aware --max-tree-size {tree} --eviction-interval-secs 1",
         "balanced": "--policy cache_aware --balance-abs-threshold 16",
         "kv_aware": "--policy kv_aware",  # blind to the cache, unless engines publish KV events
+        "programs": "--policy cache_aware --enable-program-scheduling",
         "round_robin": "--policy round_robin",
     },
     "smg": {
@@ -113,6 +115,8 @@ def router(name, urls, model, folder, speedup=1, policy=None, kv_tokens=Hardware
         command = _smg(port, urls, speedup) + settings.format(tree=tree).split()
     else:  # a budget for each engine, of which a token id takes eight characters
         command = _shared_flags(port, urls) + settings.format(tree=8 * kv_tokens).split()
+        if policy == "programs":
+            command += ["--program-scheduling-config-json", _programs(kv_tokens)]
     with _running([_program(name), *map(str, command)], folder) as process:
         url = f"http://127.0.0.1:{port}"
 
@@ -144,6 +148,28 @@ def _shared_flags(port, urls):
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
         *("--worker-startup-check-interval", 1, "--log-level", "error"),
     ]
+
+
+def _programs(kv_tokens):
+    """vllm-router's program scheduling as its manual advises, with the modelled H100's costs."""
+    return json.dumps(
+        {
+            "program_scheduling_enable_key": "auto",
+            "global_queue": True,
+            "token_capacity_per_dp_rank": kv_tokens,
+            "prefill_cost_model": {
+                "intercept_seconds": Hardware.min_step,
+                "linear_seconds_per_1k_tokens": Hardware.per_token * 1000,
+                "quadratic_seconds_per_1k_tokens_squared": Hardware.per_prefill_pair * 1000**2 / 2,
+                "decode_throughput_alpha": 0.15,
+            },
+            "decode_throughput_model": {
+                "fixed_step_seconds": Hardware.min_step,
+                "batch_step_seconds_per_request": Hardware.per_token,
+                "context_step_seconds_per_token": Hardware.per_context_token,
+            },
+        }
+    )
 
 
 def _smg(port, urls, speedup):

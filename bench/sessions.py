@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 from bench.engine_model import BLOCK
@@ -31,7 +32,8 @@ def agents(source, count, seed=0, *, midway=False):
                 length = lognormal(rng, 70, 0.7, 400)
                 turns = itertools.islice(_generated(rng, ids), length)
             skipped = rng.randrange(length) if midway and not round else 0
-            yield from itertools.islice(turns, skipped, None)
+            for turn in itertools.islice(turns, skipped, None):
+                yield replace(turn, session=f"{number}-{round}")
 
     return [agent(number, random.Random(rng.random())) for number in range(count)]
 

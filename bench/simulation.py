@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from bench.engine_model import BLOCK, EngineModel, Sequence
 from bench.results import Outcome
 from bench.workloads import Request
-from dprouter.routing import room
-from dprouter.routing.demand import Demand
+from dprouter.routing import admission
+from dprouter.routing.demand import Demand, Used
 from dprouter.routing.ledger import Backend, Capacity, Lease
 from dprouter.routing.policies import POLICIES, least_requests
 from dprouter.routing.pool import TICK, Pool
@@ -91,7 +91,7 @@ class Simulation:
         self.pool.backends = list(self.backends)
         self.now = 0.0
         self.outcomes = []
-        self.open_calls = set()
+        self._open_calls = set()
         self._misjudged = misjudged
         self._random = random.Random(seed)
         self._events = []
@@ -114,6 +114,8 @@ class Simulation:
             if self.pool.queue.count and not self._ticking:
                 self._ticking = True
                 self._at(self.now + TICK, self._tick)
+        for call in list(self._open_calls):  # the run is over, and their wait so far counts
+            self._record(call, 0, is_whole=False)
         return self.outcomes
 
     def _at(self, when, action, *arguments):
@@ -125,9 +127,13 @@ class Simulation:
 
     def _scrape(self):
         for backend in self.backends:
-            running, waiting = len(backend.target.running), len(backend.target.waiting)
-            room.note_load(backend, running=running, waiting=waiting, ours=backend.sequences)
-        self._at(self.now + _SCRAPE_INTERVAL, self._scrape)
+            if backend.is_awaited or self.now >= backend.counted_at + _SCRAPE_INTERVAL:
+                engine = backend.target
+                counts = {"running": len(engine.running), "waiting": len(engine.waiting)}
+                admission.note_load(backend, self.now, **counts, ours=backend.sequences)
+                if not engine.waiting:
+                    admission.note_kv_use(backend, engine.kv_in_use / engine.hardware.kv_tokens)
+        self._at(self.now + admission.RECOUNT, self._scrape)
 
     def _expect(self, request, client):
         if request:
@@ -135,7 +141,7 @@ class Simulation:
             self._at(self.now + request.arrival, self._arrive, request, client)
 
     def _arrive(self, request, client):
-        self.open_calls.add(call := _Call(request, self.now, client))
+        self._open_calls.add(call := _Call(request, self.now, client))
         if request.patience < math.inf:
             self._at(self.now + request.patience, self._leave, call)
         error = self._misjudged * self._random.lognormvariate(0, _ESTIMATE_ERROR)
@@ -182,19 +188,21 @@ class Simulation:
                     self._finish(call)
 
     def _finish(self, call):
-        request = call.request
-        self.pool.release(call.lease, self.now, request.answers * request.answer_tokens)
-        self._record(call, call.sequences[0].cached_tokens)
+        request, cached = call.request, call.sequences[0].cached_tokens
+        used = request.prompts * request.prompt_tokens, request.answer_total
+        self.pool.release(call.lease, self.now, Used(*used, cached, is_whole=True))
+        self._record(call, cached)
 
     def _leave(self, call):
-        if call not in self.open_calls:
+        if call not in self._open_calls:
             return
         if call.lease:
             for sequence in call.sequences:
                 call.lease.backend.target.abort(sequence)
-            self.pool.release(call.lease, self.now)
+            used = Used(call.lease.demand.prompt_tokens, call.lease.generated)
+            self.pool.release(call.lease, self.now, used)
         else:
-            self.pool.queue.remove(call.ticket)
+            self.pool.withdraw(call.ticket)
         self._record(call, 0, is_whole=False)
 
     def _record(self, call, cached_tokens, is_whole=True):
@@ -205,13 +213,13 @@ class Simulation:
                 self.now - call.arrived,
                 request.prompts * request.prompt_tokens,
                 cached_tokens,
-                request.answers * request.answer_tokens,
+                request.answer_total,
                 call.lease and call.lease.backend.id,
                 self.now,
                 is_whole,
             )
         )
-        self.open_calls.remove(call)
+        self._open_calls.remove(call)
         self._unanswered -= 1
         if call.client:
             self._expect(next(call.client, None), call.client)

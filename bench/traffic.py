@@ -65,6 +65,8 @@ FLEETS = {
 }
 MISHAPS = ("none", "no-metrics", "leavers", "overestimated", "underestimated")
 
+DIMENSIONS = KINDS, STREAMED, LOADS, FLEETS, MISHAPS
+
 
 class Cell(NamedTuple):
     kind: str
@@ -84,11 +86,13 @@ class Cell(NamedTuple):
     def has_metrics(self):
         return self.mishap != "no-metrics"
 
+    @property
+    def misjudged(self):
+        return {"overestimated": 30, "underestimated": 1 / 30}.get(self.mishap, 1)
+
     def simulate(self, rule, seed=0, scale=1.0):
-        misjudged = {"overestimated": 30, "underestimated": 1 / 30}.get(self.mishap, 1)
-        simulation = Simulation(
-            rule, Hardware(), self.speeds, seed, has_metrics=self.has_metrics, misjudged=misjudged
-        )
+        mishaps = {"has_metrics": self.has_metrics, "misjudged": self.misjudged}
+        simulation = Simulation(rule, Hardware(), self.speeds, seed, **mishaps)
         return simulation.run(*self.traffic(seed, scale))
 
     def traffic(self, seed=0, scale=1.0):
@@ -115,7 +119,7 @@ class Cell(NamedTuple):
             leaves = self.mishap == "leavers" and rng.random() < 0.3
             patience = rng.expovariate(1 / 5) if leaves else math.inf
             requests.append(replace(request, arrival=0, streams=streams, patience=patience))
-            answer_tokens -= request.answers * request.answer_tokens
+            answer_tokens -= request.answer_total
             if answer_tokens < 0 or len(requests) >= min(max(count, 200), _MOST_REQUESTS):
                 return requests
         raise AssertionError("a kind of traffic has no end")
@@ -138,5 +142,8 @@ def sample(count, seed=0):
         while True:
             yield from rng.sample(list(values), len(values))
 
-    columns = map(shuffled, (KINDS, STREAMED, LOADS, FLEETS, MISHAPS))
-    return [Cell(*values) for values in itertools.islice(zip(*columns, strict=True), count)]
+    columns = list(map(shuffled, DIMENSIONS))
+    cells = {}
+    while len(cells) < min(count, math.prod(map(len, DIMENSIONS))):
+        cells[Cell(*map(next, columns))] = None
+    return list(cells)

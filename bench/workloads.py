@@ -24,6 +24,11 @@ class Request:
     answers: int = 1  # `n`; 0 where nothing is generated
     patience: float = math.inf  # seconds until its client leaves
     tenant: Tenant = Tenant()
+    session: str = ""  # for a header
+
+    @property
+    def answer_total(self):
+        return self.answers * self.answer_tokens
 
     @property
     def whole_blocks(self):

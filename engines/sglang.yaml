@@ -46,6 +46,7 @@ metrics:
   progress: [sglang:realtime_tokens_total, sglang:generation_tokens_total]
   running: sglang:num_running_reqs
   waiting: sglang:num_queue_reqs
+  kv_use: sglang:token_usage
   kv_tokens: sglang:max_total_num_tokens
 
 checks:

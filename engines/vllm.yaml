@@ -51,6 +51,7 @@ metrics:
   progress: [vllm:generation_tokens_total, vllm:prompt_tokens_total]
   running: vllm:num_requests_running
   waiting: vllm:num_requests_waiting
+  kv_use: vllm:kv_cache_usage_perc
   kv_tokens: vllm:cache_config_info
   kv_labels: [[kv_cache_size_tokens], [num_gpu_blocks, block_size]]
 

@@ -1,13 +1,16 @@
 """The benchmarks over HTTP still run. No test here looks at a time."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench import cost, peers
+from bench import agents, cost, matrix, peers
 from bench.engine_model import BLOCK
-from bench.engine_server import MODEL, engines, prompt_for
+from bench.engine_server import engines, prompt_for
+from bench.replay import APIS, Replay
+from bench.wire import MODEL
 from bench.workloads import Request
 from tests.support.gateway import events_of, http, text_of, until
 
@@ -44,6 +47,16 @@ def test_lengths_and_cache_hits_come_through_each_router(engine, name, tmp_path)
             assert len(text_of(events).split()) == request.answer_tokens
             assert last["usage"]["prompt_tokens"] == request.prompt_tokens
             assert last["usage"]["prompt_tokens_details"]["cached_tokens"] == cached_blocks * BLOCK
+
+
+def test_all_of_a_messages_prompt_is_counted(engine, tmp_path):
+    with peers.router("dprouter", [engine], MODEL, tmp_path) as router:
+        for stream in (False, True):
+            http.post(f"{router.url}/v1/messages", json=chat(FIRST, stream=stream))
+        families = text_string_to_metric_families(http.get(f"{router.url}/metrics").text)
+        counts = {s.name: s.value for family in families for s in family.samples}
+    assert counts["dprouter_prompt_tokens_total"] == 2 * FIRST.prompt_tokens
+    assert counts["dprouter_cached_tokens_total"] == 2 * BLOCK
 
 
 def test_max_tokens_cuts_a_plain_completion(engine):
@@ -89,3 +102,26 @@ def test_a_replay_answers_every_request_and_draws_its_plot(tmp_path, capsys):
     for name in routers:
         assert f"| {name} | 0 |" in conditions
         assert name in (tmp_path / "versus.svg").read_text()
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_each_api_is_replayed_whole_streamed_or_not(api):
+    requests = [FIRST, replace(FOLLOW_UP, streams=False)]
+    if api in ("embeddings", "rerank"):
+        requests = [Request(0, 100, 0, [7], streams=False, prompts=3, answers=0)]
+    elif api in ("chat", "completions"):
+        requests.append(replace(STRANGER, answers=3))
+    replay = Replay("dprouter", (1, 0.5), speedup=10, api=api)
+    outcomes = replay.run(clients=[requests])
+    assert not replay.tally.failures
+    assert [outcome.is_whole for outcome in outcomes] == [True] * len(requests)
+    if requests[0].answers:
+        assert outcomes[1].cached_tokens == 2 * BLOCK
+
+
+def test_the_matrix_and_the_agents_print_their_tables(capsys):
+    matrix.main(["rag/mixed/closed-4/1/none"])
+    agents.main(["generated", "--agents=2", "--replicas=1", "--seconds=60"])
+    printed = capsys.readouterr().out
+    assert re.search(r"\| rag/mixed/closed-4/1/none \| [\d.]+ \| [\d.]+ \|", printed)
+    assert re.search(r"\| least_tokens, 2 \| [1-9]\d* \| [1-9]\d% \|", printed)

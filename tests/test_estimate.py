@@ -146,6 +146,50 @@ def test_a_nonsense_report_moves_little(nonsense):
     assert estimator.estimate(measure) == pytest.approx(before, rel=0.15)
 
 
+@given(st.lists(st.tuples(st.floats(-4, 4), st.integers(1, 200)), max_size=4))
+def test_no_run_of_odd_reports_wrecks_the_estimate(runs):
+    estimator, measure = Estimator(), read(chat("some words " * 7000)).measure
+    right = estimator.estimate(measure)
+    for exponent, length in runs:
+        for _ in range(length):
+            estimator.learn(measure, round(right * 10**exponent))
+    assert right / 5 < estimator.estimate(measure) < right * 7
+    for _ in range(100):
+        estimator.learn(measure, right)
+    assert estimator.estimate(measure) == pytest.approx(right, rel=0.15)
+
+
+def test_reports_that_leave_out_most_of_the_prompt_are_ignored():
+    estimator, measure = Estimator(), read(chat("some words " * 7000)).measure
+    right = estimator.estimate(measure)
+    for _ in range(100):
+        estimator.learn(measure, 7)
+    assert estimator.estimate(measure) == right
+
+
+def claude_code(turn, *, marker_first, system_is_text):
+    """Its billing line changes at each turn, and its marker moves to the last message."""
+    line, rules = f"x-anthropic-billing-header: cc_version=2.1.{turn}; cch={turn**5};", "Be brief."
+    blocks = [{"type": "text", "text": text} for text in (line, rules)]
+    parts = [{"type": "text", "text": f'{n}: "cache_control": {{}},'} for n in range(turn)]
+    marker = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    parts[-1] = marker | parts[-1] if marker_first else parts[-1] | marker
+    return chat(*([part] for part in parts)) | {
+        "system": f"{line}\n{rules}" if system_is_text else blocks
+    }
+
+
+@pytest.mark.parametrize("style", [{}, {"separators": (",", ":")}, {"indent": 2}])
+@pytest.mark.parametrize("marker_first", [True, False])
+@pytest.mark.parametrize("system_is_text", [True, False])
+def test_what_the_engine_ignores_breaks_no_match(style, marker_first, system_is_text):
+    shape = {"marker_first": marker_first, "system_is_text": system_is_text}
+    earlier, later = (read(claude_code(turn, **shape), **style).text for turn in (3, 12))
+    assert later.startswith(earlier[:-1].rstrip())
+    assert earlier.count(b"cache_control") == 3  # those in the text itself
+    assert b"Be brief." in earlier
+
+
 TRICKY = st.sampled_from(["role", "data", "\\u12", "😀", "A" * 300, "data:;base64," + "A" * 300])
 JSON = st.recursive(
     st.none() | st.integers() | st.text() | TRICKY | st.just(10**300),

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dprouter.routing.demand import Demand
+from dprouter.routing.demand import Demand, Used
 from dprouter.routing.ledger import Backend, Capacity
 from dprouter.routing.policies import POLICIES
 from dprouter.routing.pool import Pool
@@ -39,17 +39,17 @@ def test_the_ledger_returns_to_zero_after_any_mix_of_ends(policy, steps):
             everyone.append(fresh(old.id))
             pool.add(everyone[-1], now)
         elif step == "leave the queue" and tickets:
-            pool.queue.remove(tickets[number % len(tickets)])
+            pool.withdraw(tickets[number % len(tickets)])
         elif lease and step == "first token":
             lease.first_token(now)
         elif lease and step == "progress":
             lease.progress(number % 100, now)
         elif lease:
-            pool.release(lease, now, 20 if step == "end" else None)
+            pool.release(lease, now, Used(number, 20, number // 2, is_whole=step == "end"))
         pool.dispatch(now)
         assert all(min(debts(b)) >= 0 and len(b.leases) <= 3 for b in everyone)
 
     for tick, lease in enumerate(leases):  # each release lets more in, which join the list
         pool.release(lease, 100 + tick)
-    assert (pool.queue.count, pool.queue.size) == (0, 0)
+    assert pool.queue.count == 0
     assert not any(any(debts(backend)) for backend in everyone)

@@ -57,8 +57,8 @@ def test_load_from_other_clients_is_avoided(serve):
     assert {gateway.chat().headers["x-dprouter-replica"] for _ in range(6)} == {"m-1"}
 
 
-async def test_a_batch_of_5000_long_requests_is_answered_within_the_engines_room(serve):
-    gateway = serve(standin("--kv-tokens", 100_000, replicas=2))
+async def test_a_batch_of_5000_long_requests_waits_at_the_gateway_not_in_the_engines(serve):
+    gateway = serve(standin("--kv-tokens", 100_000, "--batch", 32, "--delay", 0.04, replicas=2))
 
     async def ask(number):
         body = {"messages": said(f"{number} " + "word " * 2000), "max_tokens": 2}
@@ -68,7 +68,7 @@ async def test_a_batch_of_5000_long_requests_is_answered_within_the_engines_room
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         assert set(await asyncio.gather(*map(ask, range(5000)))) == {(200, 2)}
     assert gateway.is_idle()
-    assert max(gateway.engine(id)["most_active"] for id in ("m-0", "m-1")) <= 60
+    assert max(gateway.engine(id)["most_active"] for id in ("m-0", "m-1")) <= 300
 
 
 @pytest.mark.parametrize("bound", [{"max_requests": 2}, {"max_bytes": 250}])
@@ -80,6 +80,39 @@ def test_past_the_queues_bound_comes_a_429(serve, bound):
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         assert gateway.engine()["active"] == 1
     until(lambda: gateway.is_idle() and not queued(gateway))
+
+
+def test_a_full_queue_sheds_the_lowest_priority_for_a_higher(serve):
+    keys = [{"key": "batch"}, {"key": "small"}, {"key": "chat", "priority": 9}]
+    gateway = serve(standin(max_concurrency=1), api_keys=keys, queue={"max_requests": 3})
+
+    def ask(key):
+        headers = {"Authorization": f"Bearer {key}"}
+        return gateway.post("/v1/chat/completions", json={"messages": HELLO}, headers=headers)
+
+    with gateway.stream(standin=HELD), ThreadPoolExecutor(4) as threads:
+        replies = []
+        for key in ("batch", "batch", "small"):
+            replies.append(threads.submit(ask, key))
+            until(lambda: queued(gateway) == len(replies))
+        replies.append(threads.submit(ask, "chat"))
+        assert replies[1].result().json()["error"]["code"] == "queue_full"
+        assert ask("batch").status_code == 429
+        gateway.engine().set(released=True)
+    assert [reply.result().status_code for reply in replies] == [200, 429, 200, 200]
+
+
+def test_a_session_header_finds_a_conversation_that_its_prefix_does_not(serve):
+    gateway = serve(standin(replicas=3))
+
+    def replicas(headers, **fields):
+        bodies = [{"messages": said(f"{n} " + "word " * 12_000)} | fields for n in range(4)]
+        replies = [gateway.post("/v1/chat/completions", json=b, headers=headers) for b in bodies]
+        return {reply.headers["x-dprouter-replica"] for reply in replies}
+
+    for name in ("x-claude-code-session-id", "thread-id", "x-session-id"):
+        assert len(replicas({name: name}, cache_salt=name)) == 1
+    assert len(replicas({}, prompt_cache_key="one for everybody")) > 1
 
 
 def test_a_queue_timeout_gives_a_503(serve):
@@ -111,5 +144,6 @@ def test_a_keys_priority_passes_a_batch_job(serve):
 def test_the_profiles_read_their_engines_recorded_metrics(engine, kv_tokens):
     exposition = (Path(__file__).with_name("wire") / engine / "metrics.http").read_text()
     gauges = load_profile(engine).metrics
+    assert total(exposition, gauges.kv_use) == (kv_tokens and 0)
     assert (total(exposition, gauges.running), total(exposition, gauges.waiting)) == (0, 0)
     assert (gauges.kv_tokens and kv_tokens_in(exposition, gauges)) == kv_tokens

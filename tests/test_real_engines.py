@@ -1,9 +1,11 @@
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from tests.support.gateway import until
 from tests.support.gguf import smol_gguf
 
 pytestmark = pytest.mark.slow
@@ -42,3 +44,30 @@ def test_the_openai_client_streams_from_two_real_replicas(launch, entry):
             client.completions.create(model="smol", prompt="word " * 3000)
     gateway.process.terminate()
     assert gateway.exit_code() == 0
+
+
+def test_an_unstreamed_batch_beside_one_chat_keeps_llama_servers_full(launch):
+    keys = {"name": "m", "gpus": "none", "replicas": 2, "max_model_len": 4096}
+    gateway, enough = launch(llamacpp() | keys).ready(patience=600), threading.Event()
+
+    def ask_until_enough(number, stream):
+        text = f"{number}. " + "Tell me a long story about the sea. " * 20
+        while not enough.is_set():
+            messages = [{"role": "user", "content": text}]
+            gateway.chat(messages=messages, max_tokens=24, stream=stream).raise_for_status()
+            answered.append(stream)
+
+    def look():
+        (model,) = gateway.get("/admin/status").json()["models"]
+        return model["queued"], [replica["requests"] for replica in model["replicas"]]
+
+    answered = []
+    with ThreadPoolExecutor(17) as threads:
+        clients = [threads.submit(ask_until_enough, n, stream=not n) for n in range(17)]
+        try:
+            until(lambda: answered.count(True) >= 2, patience=300)
+            looks = [look() for _ in range(20)]
+        finally:
+            enough.set()
+    assert [client.result() for client in clients] == [None] * 17
+    assert {tuple(requests) for queued, requests in looks if queued} == {(4, 4)}

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from bench import results, workloads
 from bench.engine_model import Hardware
 from bench.simulation import Simulation
-from dprouter.routing.demand import AnswerLengths, Demand, Tenant
+from dprouter.routing.admission import note_load
+from dprouter.routing.demand import AnswerLengths, Demand
 from dprouter.routing.ledger import Backend, Capacity
 from dprouter.routing.pool import Pool
 from dprouter.routing.prefix import ENDS, PrefixIndex, blocks_of
 from dprouter.routing.queue import Ticket
-from dprouter.routing.room import note_load
 
 LATER = 1000.0  # long after the backends joined
 
@@ -109,7 +109,7 @@ def test_answer_lengths_are_learned_whatever_max_tokens_says():
 def test_foreign_load_is_avoided_without_herding():
     pool = pool_of({}, {})
     for _ in range(5):
-        note_load(pool.backends[0], running=10, waiting=0, ours=0)
+        note_load(pool.backends[0], LATER, running=10, waiting=0, ours=0)
     chosen = [decoding(pool, demand(prompt(n))).backend.id for n in range(30)]
     assert set(chosen[:8]) == {"1"}
     assert Counter(chosen)["0"] == pytest.approx(10, abs=1)
@@ -124,35 +124,29 @@ def test_a_restarted_replica_is_not_flooded():
     assert 5 < chosen["new"] < 20
 
 
-def served_order(*batches):
-    """Queue the demands behind one slot, and return them in the order that they get it."""
-    pool, leases = pool_of({"max_concurrency": 1}), []
-    for arrival, demands in enumerate(batches):
-        for each in demands:
-            pool.enqueue(Ticket(each, leases.append), LATER + arrival)
-        pool.dispatch(LATER + arrival)
-    for lease in leases:
-        pool.release(lease, LATER + len(batches))
-    return [lease.demand for lease in leases]
+def test_an_engine_with_no_queue_is_given_more_whatever_the_estimates_say():
+    pool, leases = pool_of({"kv_tokens": 100_000}), []
+    (backend,) = pool.backends
+    for _ in range(100):
+        pool.enqueue(Ticket(Demand(90_000, 100, streams=False), leases.append), LATER)
+    for count in range(20):
+        note_load(backend, LATER, running=len(leases), waiting=0, ours=len(leases))
+        pool.dispatch(LATER + count / 1000)
+    assert len(leases) == 100
 
 
-def test_tenants_share_by_tokens():
-    long, short = Demand(900, 100, tenant=Tenant("a")), Demand(50, 50, tenant=Tenant("b"))
-    order = served_order([long] * 50, [short] * 500)[:110]
-    assert order.count(long) == pytest.approx(10, abs=1)
-
-
-def test_priority_passes_a_batch_which_still_does_not_starve():
-    batch, chat = Demand(100, 100, tenant=Tenant("a")), Demand(100, 100, tenant=Tenant("b", 32))
-    order = served_order([batch] * 50, [chat] * 200)
-    assert order[1:21] == [chat] * 20
-    assert 3 <= order[:200].count(batch) <= 8
-
-
-def test_short_requests_pass_a_long_one_but_only_for_a_while():
-    long, short = Demand(30_000, 100), Demand(100, 100)
-    order = served_order([short], [long], *[[short]] * 10)
-    assert 2 < order.index(long) < 8
+def test_an_engine_with_a_queue_is_given_no_more_whatever_the_estimates_say():
+    pool, leases = pool_of({}), []
+    for _ in range(1000):
+        pool.enqueue(Ticket(Demand(1, 1, streams=False), leases.append), LATER)
+    note_load(pool.backends[0], LATER, running=0, waiting=0, ours=0)
+    pool.dispatch(LATER)
+    for lease in leases[:200]:
+        running = min(len(pool.backends[0].leases), 32)
+        ours = len(pool.backends[0].leases)
+        note_load(pool.backends[0], LATER, running=running, waiting=ours - running, ours=ours)
+        pool.release(lease, LATER)
+    assert len(leases) == 256
 
 
 def simulated(rule, workload, count, pace=1.0, speeds=(1,) * 4):

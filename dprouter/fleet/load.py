@@ -14,10 +14,9 @@ from dprouter.fleet.plan import ReplicaSpec
 from dprouter.fleet.probes import Probes
 from dprouter.fleet.profile import Gauges
 from dprouter.fleet.watch import Watch
+from dprouter.routing import admission
 from dprouter.routing.ledger import Capacity
-from dprouter.routing.room import note_load
 
-# Asked more often than once a second, llama-server stops noticing clients that have left.
 SCRAPE_INTERVAL = 2.0
 
 
@@ -65,10 +64,21 @@ class LoadWatch(Watch):
     _progress: float | None = None
 
     async def run(self) -> None:
-        site = self._site
         while True:
             await (self._ask_box() if self._backend.target.box else self._scrape())
-            await asyncio.sleep(min(SCRAPE_INTERVAL, site.timeouts.hang / 4) * site.polling_stretch)
+            await self._rest()
+
+    async def _rest(self) -> None:
+        """Until the next count is due, which is sooner while requests are held back."""
+        site, backend = self._site, self._backend
+        interval = min(SCRAPE_INTERVAL, site.timeouts.hang / 4)
+        # Slots need no count. Asked every second, llama-server stops noticing clients that leave.
+        may_hurry = backend.floor < math.inf and not backend.capacity.slots
+        naps = math.ceil(interval / admission.RECOUNT) if may_hurry else 1
+        for _ in range(naps):
+            await asyncio.sleep(interval / naps * site.polling_stretch)
+            if backend.is_awaited:
+                return
 
     async def _ask_box(self) -> None:
         backend, endpoint = self._backend, self._backend.target
@@ -77,9 +87,14 @@ class LoadWatch(Watch):
             endpoint.box = box
             backend.replicas = max(box.replicas, 1)
             backend.capacity = dataclasses.replace(backend.capacity, kv_tokens=box.kv_tokens)
-            note_load(backend, running=box.sequences, waiting=0, ours=max(ours, backend.sequences))
+            self._note_load(box.sequences, 0, ours)
             self._note_progress(box.progress)
             self._doubt("no ready replica", box.replicas == 0)
+
+    def _note_load(self, running: float, waiting: float, ours_before: int) -> None:
+        backend, now = self._backend, asyncio.get_running_loop().time()
+        ours = max(ours_before, backend.sequences)
+        admission.note_load(backend, now, running=int(running), waiting=int(waiting), ours=ours)
 
     def _note_progress(self, counter: float) -> None:
         if self._progress not in (None, counter):
@@ -95,13 +110,13 @@ class LoadWatch(Watch):
         if exposition:
             self._note_progress(sum(total(exposition, name) or 0 for name in gauges.progress))
         running = total(exposition, gauges.running)
-        if running is None:  # no figure is better than a stale one
-            backend.foreign, backend.admission_limit = 0, None
+        if running is None:
+            admission.forget_load(backend)
             return
         waiting = total(exposition, gauges.waiting) or 0
-        note_load(
-            backend, running=int(running), waiting=int(waiting), ours=max(ours, backend.sequences)
-        )
+        self._note_load(running, waiting, ours)
+        if not waiting and (share := total(exposition, gauges.kv_use)):
+            admission.note_kv_use(backend, share)
 
 
 def _field(value: Any, *path: str) -> Any:

@@ -48,6 +48,7 @@ class Gauges(_Section, frozen=True):
     running: str | None = None
     waiting: str | None = None
     progress: tuple[str, ...] = ()  # counters that grow while an answer is being generated
+    kv_use: str | None = None  # the share of the cache that running requests hold
     kv_tokens: str | None = None
     # If the size is in that metric's labels: lists of labels to multiply, the preferred first.
     kv_labels: tuple[tuple[str, ...], ...] = ()

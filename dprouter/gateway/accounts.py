@@ -5,11 +5,14 @@ from __future__ import annotations
 import asyncio
 
 from dprouter.fleet.endpoint import Endpoint
-from dprouter.gateway.call import Call
+from dprouter.gateway.call import MAX_ANSWER, Call
 from dprouter.gateway.streams.shapes import Usage
+from dprouter.routing.demand import Used
 from dprouter.routing.ledger import Lease
 from dprouter.telemetry.meters import Meters
 from dprouter.telemetry.trace import CLIENT_LEFT
+
+_NONSENSE = 100  # times the estimate
 
 
 def settle(
@@ -25,21 +28,29 @@ def settle(
     `carried` is the part of the engine's prompt that the client got as answer.
     """
     ran = call.route.runs_model
-    prompt = cached = answer = 0
+    prompt = answer = 0
+    cached = None
     if ran and usage:
         prompt, cached, answer = usage.prompt, usage.cached, usage.answer
         if call.teaches and not carried:
             call.pool.estimator.learn(call.prompt.measure, prompt)
     elif ran and (lease.generated or status in (200, CLIENT_LEFT)):
         prompt, answer = lease.demand.prompt_tokens + carried, lease.generated
-    now = asyncio.get_running_loop().time()
-    call.pool.release(lease, now, answer if ran and status == 200 else None)
+    # Routing is spared counts that can't be true, as it would remember them.
+    longest = min(call.max_tokens or MAX_ANSWER, lease.backend.capacity.context or MAX_ANSWER)
+    used = Used(
+        prompt if prompt < _NONSENSE * lease.demand.prompt_tokens else lease.demand.prompt_tokens,
+        min(answer, call.choices * longest),
+        cached,
+        is_whole=ran and status == 200,
+    )
+    call.pool.release(lease, asyncio.get_running_loop().time(), used)
 
     replica, trace = meters.replicas[lease.backend.id], call.trace
     replica.attempts[status] += 1
     replica.prompt_tokens += prompt
-    replica.cached_tokens += cached
+    replica.cached_tokens += cached or 0
     replica.generated_tokens += answer
     if prompt or answer:
         trace.prompt_tokens, trace.generated_tokens = max(prompt - carried, 0), carried + answer
-        trace.cached_tokens = min(cached, trace.prompt_tokens)
+        trace.cached_tokens = min(cached or 0, trace.prompt_tokens)

@@ -25,6 +25,7 @@ from dprouter.gateway.tiers import came_via, describe
 from dprouter.telemetry.trace import Trace
 
 _PASSED_ON = {b"traceparent", b"tracestate", b"anthropic-version", b"anthropic-beta"}
+_SESSION_HEADERS = (b"x-claude-code-session-id", b"thread-id", b"x-session-id")
 _SAFE_QUERY = re.compile(r"[\w%=&.\[\]-]{1,1000}", re.ASCII)
 
 
@@ -48,7 +49,7 @@ class ModelApi:
             model = resolve(self._fleet, caller, name)
             call = Call(trace, route, body, prompt, caller, model, self._fleet.pools[model.pool])
             if holder and holder.pool == model.pool:
-                call.restrict(lambda spec: spec.id == holder.replica)
+                call.restrict(("holder", holder.replica), lambda spec: spec.id == holder.replica)
             return await self._forward(request, call)
         finally:
             self._intake.release(body)
@@ -68,7 +69,7 @@ class ModelApi:
         call = Call(
             trace, route, body, read_prompt(body, ()), caller, model, self._fleet.pools[model.pool]
         )
-        call.restrict(lambda spec: spec.id == holder.replica)
+        call.restrict(("holder", holder.replica), lambda spec: spec.id == holder.replica)
         return await self._forward(request, call)
 
     async def models(self, request: Request, trace: Trace) -> Response:
@@ -86,11 +87,12 @@ class ModelApi:
 
     async def _forward(self, request: Request, call: Call) -> Response | None:
         call.trace.key, call.trace.model = call.caller.tenant.name, call.model
-        call.via = came_via(request)
+        call.via, call.session = came_via(request), _session_of(request)
         if adapter := call.adapter:
             replicas = self._fleet.replicas
             call.restrict(
-                lambda spec: spec.id in replicas and adapter in replicas[spec.id].adapters
+                ("adapter", adapter),
+                lambda spec: spec.id in replicas and adapter in replicas[spec.id].adapters,
             )
         for name in _PASSED_ON.intersection(request.headers):
             if (value := request.header(name)) and value.isascii() and value.isprintable():
@@ -117,6 +119,12 @@ class ModelApi:
             "display_name": name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created)),
         }
+
+
+def _session_of(request: Request) -> str:
+    """Claude Code's subagents share its session id, but each has a context of its own."""
+    name = next(filter(None, map(request.header, _SESSION_HEADERS)), "")
+    return name and f"{name} {request.header(b'x-claude-code-agent-id')}"
 
 
 def _no_such_response() -> ApiError:

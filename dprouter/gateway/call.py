@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -23,7 +23,7 @@ from dprouter.telemetry.trace import Trace
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 # The engine refuses absurd figures. These only keep them out of the ledger.
 _MAX_N = 1024
-_MAX_ANSWER = 2**20
+MAX_ANSWER = 2**20
 _RAW_FIELDS = dict[str, msgspec.Raw]
 
 
@@ -49,12 +49,14 @@ class Call:
         self.via: Sequence[str] = ()  # the gateways that it has come through
         self.header_lines = ""  # the client's, to pass on
         self.accepts: Callable[[ReplicaSpec], bool] | None = None  # if not every replica will do
+        self._restrictions: frozenset[Hashable] = frozenset()
+        self.session = ""  # what its client calls its session
         self.stream = bool(body.get("stream", bool))
         self.stream_options: dict[str, Any] = body.get("stream_options", dict) or {}
         self.wants_usage = bool(self.stream_options.get("include_usage")) or not route.is_completion
         self.choices = prompt.sequences * _clamp(body.get("n", int) or 1, 1, _MAX_N)
         limits = (body.get(name, int) for name in _LIMITS if name in body.fields)
-        self.max_tokens = _clamp(next(filter(None, limits), 0), 0, _MAX_ANSWER)
+        self.max_tokens = _clamp(next(filter(None, limits), 0), 0, MAX_ANSWER)
 
     @property
     def stops(self) -> list[str]:
@@ -68,7 +70,17 @@ class Call:
         is_pair_scoring = "documents" in self.route.prompt_fields
         return bool(self.route.prompt_fields) and not (is_follow_up or is_pair_scoring)
 
-    def restrict(self, accepts: Callable[[ReplicaSpec], bool]) -> None:
+    @property
+    def restriction(self) -> Hashable:
+        """Equal for calls that the same replicas can take."""
+        if not self.via:
+            return self._restrictions
+        boxes = (backend.target.box for backend in self.pool.backends)
+        return self._restrictions, tuple(b.members for b in boxes if b and b.is_among(self.via))
+
+    def restrict(self, key: Hashable, accepts: Callable[[ReplicaSpec], bool]) -> None:
+        """Calls with the same `key` must accept the same replicas."""
+        self._restrictions |= {key}
         before = self.accepts
         self.accepts = accepts if before is None else lambda spec: before(spec) and accepts(spec)
 
@@ -84,11 +96,13 @@ class Call:
             prompts=max(prompt.sequences, 1),
             answers=self.choices if generates else 0,
             streams=self.stream,
-            blocks=blocks_of(prompt.text, namespace) if generates else (),
+            blocks=blocks_of(prompt.text, namespace) if generates else [],
             tokens_per_byte=tokens / (len(prompt.text) + prompt.omitted + 1),
             size=self.body.size,
             tenant=self.caller.tenant,
             accepts=self.accepts_endpoint if self.accepts or self.via else None,
+            restriction=self.restriction,
+            session=self.session,
         )
 
     def accepts_endpoint(self, endpoint: Endpoint) -> bool:

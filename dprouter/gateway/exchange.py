@@ -187,7 +187,8 @@ class Exchange:
     def _restrict_to_heirs(self, began_on: ReplicaSpec, error: ApiError) -> None:
         """From now on, only a replica that can continue the answer will do."""
         call = self._call
-        call.restrict(functools.partial(resume.can_continue, call, began_on))
+        heirs = ("heirs", began_on.weights, call.route.path)
+        call.restrict(heirs, functools.partial(resume.can_continue, call, began_on))
         obstacle = resume.obstacle_to_resuming(call, self._sent)
         code = "engine_failed"
         if not obstacle and not self._services.fleet.expects_to_serve(call.model, call.accepts):
@@ -195,7 +196,7 @@ class Exchange:
         if obstacle:
             message = f"{error.message} The answer can't be resumed: {obstacle}."
             raise ApiError(502, message, code) from error
-        self._demand.accepts = call.accepts_endpoint
+        self._demand.accepts, self._demand.restriction = call.accepts_endpoint, call.restriction
 
 
 def _may_retry(error: ApiError, endpoint: Endpoint) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass
 
 from dprouter.fleet.endpoint import Endpoint
 from dprouter.fleet.fleet import Fleet
@@ -13,94 +14,102 @@ from dprouter.routing.demand import Demand
 from dprouter.routing.ledger import Lease
 from dprouter.routing.pool import TICK, Pool
 from dprouter.routing.queue import Ticket
+from dprouter.routing.shedding import Occupancy
 
 
-@dataclass
-class _Waiters:
-    choosy: dict[asyncio.Event, Call] = field(default_factory=dict)  # not every replica will do
-    others: dict[asyncio.Event, Call] = field(default_factory=dict)
+@dataclass(eq=False, slots=True)
+class _Waiter:
+    call: Call
+    ticket: Ticket[Endpoint]
+    woken: asyncio.Event
+    outcome: Lease[Endpoint] | ApiError | None = None
 
 
 class WaitingRoom:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._loop = asyncio.get_running_loop()
-        self._waiters: dict[Pool[Endpoint], _Waiters] = {}
+        self._occupancy: Occupancy[_Waiter] = Occupancy()
+        # By restriction, since those with the same one are all worth waiting or none is.
+        self._waiters: dict[Pool[Endpoint], dict[Hashable, set[_Waiter]]] = {}
 
     async def acquire(self, call: Call, demand: Demand, arrived: float) -> Lease[Endpoint]:
-        name, pool = call.model, call.pool
+        pool, timeout = call.pool, self._fleet.config.queue.timeout
         if lease := pool.acquire(demand, self._loop.time()):
             return lease
         if not self._is_worth_waiting(call):
-            raise self._unavailable(name)
+            raise self._unavailable(call.model)
 
-        granted: list[Lease[Endpoint]] = []
-        woken = asyncio.Event()
-
-        def grant(lease: Lease[Endpoint]) -> None:
-            granted.append(lease)
-            woken.set()
-
-        ticket = Ticket(demand, grant)
-        pool.enqueue(ticket, arrived)
+        waiter = _Waiter(call, Ticket(demand, lambda got: self._end(waiter, got)), asyncio.Event())
+        self._enter(waiter)
         try:
+            pool.enqueue(waiter.ticket, arrived, timeout)
             pool.dispatch(self._loop.time())
-            if not granted:
-                if not demand.avoid:  # a request that was let in once is not turned away
-                    self._check_bounds()
-                await self._wait(call, woken)
+            self._shed(waiter)
+            async with asyncio.timeout(timeout):
+                await waiter.woken.wait()
+        except TimeoutError:
+            pass
         except BaseException:
-            if granted:
-                pool.release(granted[0], self._loop.time())
+            if isinstance(waiter.outcome, Lease):
+                pool.release(waiter.outcome, self._loop.time())
             raise
         finally:
-            pool.queue.remove(ticket)
-        if not granted:
-            raise self._unavailable(name)
-        return granted[0]
+            self._end(waiter, None)
+        if isinstance(waiter.outcome, Lease):
+            return waiter.outcome
+        message = f"No replica of {call.model} had room within {timeout or 0:g} s."
+        raise waiter.outcome or ApiError(503, message, "queue_timeout", retry_after=5)
 
-    async def _wait(self, call: Call, woken: asyncio.Event) -> None:
+    def _enter(self, waiter: _Waiter) -> None:
+        call, demand = waiter.call, waiter.ticket.demand
         if call.pool not in self._waiters:
-            self._waiters[call.pool] = _Waiters()
+            self._waiters[call.pool] = {}
             self._loop.call_later(TICK, self._tick, call.model, call.pool)
-        waiters, timeout = self._waiters[call.pool], self._fleet.config.queue.timeout
-        group = waiters.choosy if call.accepts or call.via else waiters.others
-        group[woken] = call
-        try:
-            async with asyncio.timeout(timeout):
-                await woken.wait()
-        except TimeoutError:
-            message = f"No replica of {call.model} had room within {timeout:g} s."
-            raise ApiError(503, message, "queue_timeout", retry_after=5) from None
-        finally:
-            del group[woken]
+        self._waiters[call.pool].setdefault(demand.restriction, set()).add(waiter)
+        self._occupancy.add(waiter, demand)
+
+    def _end(self, waiter: _Waiter, outcome: Lease[Endpoint] | ApiError | None) -> None:
+        """Only the first outcome counts."""
+        if waiter.woken.is_set():
+            return
+        waiter.outcome = outcome
+        waiter.woken.set()
+        pool, demand = waiter.call.pool, waiter.ticket.demand
+        pool.withdraw(waiter.ticket)
+        self._occupancy.remove(waiter, demand)
+        groups = self._waiters[pool]
+        groups[demand.restriction].remove(waiter)
+        if not groups[demand.restriction]:
+            del groups[demand.restriction]
+
+    def _shed(self, newcomer: _Waiter) -> None:
+        bounds, demand = self._fleet.config.queue, newcomer.ticket.demand
+        if demand.size > bounds.max_bytes and not demand.avoid:  # no shedding would make room
+            self._turn_away(newcomer)
+        while waiter := self._occupancy.to_shed(bounds.max_requests, bounds.max_bytes):
+            self._turn_away(waiter)
+
+    def _turn_away(self, waiter: _Waiter) -> None:
+        message = f"The queue is full, with {self._occupancy.count - 1} requests waiting."
+        self._end(waiter, ApiError(429, message, "queue_full", retry_after=1))
 
     def _tick(self, name: str, pool: Pool[Endpoint]) -> None:
-        waiters = self._waiters[pool]
-        if not (waiters.choosy or waiters.others):
+        if not self._waiters[pool]:
             del self._waiters[pool]
             return
         self._loop.call_later(TICK, self._tick, name, pool)
         pool.dispatch(self._loop.time())
-        hopeless = [
-            woken for woken, call in waiters.choosy.items() if not self._is_worth_waiting(call)
-        ]
-        if self._fleet.pools.get(name) is not pool or not self._fleet.expects_to_serve(name):
-            hopeless = [*waiters.choosy, *waiters.others]
-        for woken in hopeless:
-            woken.set()
+        is_gone = self._fleet.pools.get(name) is not pool or not self._fleet.expects_to_serve(name)
+        for restriction, group in list(self._waiters[pool].items()):
+            if is_gone or (restriction and not self._is_worth_waiting(next(iter(group)).call)):
+                for waiter in list(group):
+                    self._end(waiter, self._unavailable(name))
 
     def _is_worth_waiting(self, call: Call) -> bool:
         if call.via:  # its front has other boxes to try, so it waits only for room
             return any(b.ready and call.accepts_endpoint(b.target) for b in call.pool.backends)
         return self._fleet.expects_to_serve(call.model, call.accepts)
-
-    def _check_bounds(self) -> None:
-        bounds, queues = self._fleet.config.queue, [p.queue for p in self._fleet.pools.values()]
-        count, size = sum(q.count for q in queues), sum(q.size for q in queues)
-        if count > bounds.max_requests or size > bounds.max_bytes:
-            message = f"The queue is full, with {count - 1} requests waiting."
-            raise ApiError(429, message, "queue_full", retry_after=1)
 
     def _unavailable(self, name: str) -> ApiError:
         return ApiError(503, self._fleet.why_unavailable(name), "no_replica_ready", retry_after=5)

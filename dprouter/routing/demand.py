@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from dprouter.routing.prefix import ENDS
 from dprouter.routing.work import prefill_work
@@ -24,13 +24,21 @@ class Demand:
     prompts: int = 1
     answers: int = 1  # `n` for each prompt
     streams: bool = True  # if not, its first token can't be seen
-    blocks: Sequence[int] = ()  # see `prefix.blocks_of`
+    blocks: list[int] = field(default_factory=list)  # see `prefix.blocks_of`
     tokens_per_byte: float = 0.25
     size: int = 0  # bytes that it holds while it waits
     tenant: Tenant = Tenant()
     avoid: Sequence[object] = ()  # backends that failed it, and are a last resort
     accepts: Callable[[Any], bool] | None = None  # by its target, whether a backend can take it
+    restriction: Hashable = None  # the same for requests whose `accepts` agree
     probation: bool = False  # it may have killed an engine, so must not meet another such request
+    session: str = ""  # what its client calls its session, if anything
+    home: object = None  # the backend of that session's last turn
+
+    @property
+    def sequences(self) -> int:
+        """What it counts for in an engine's batch."""
+        return max(self.answers, self.prompts)
 
     @property
     def tokens(self) -> int:
@@ -42,6 +50,15 @@ class Demand:
 
     def work(self, depth: int) -> int:
         return prefill_work(self.prompt_tokens, self.cached_tokens(depth), self.prompts)
+
+
+class Used(NamedTuple):
+    """The tokens of an attempt that has ended."""
+
+    prompt: int = 0
+    answer: int = 0
+    cached: int | None = None  # None unless the engine said
+    is_whole: bool = False  # whether the answer is
 
 
 class AnswerLengths:

@@ -32,27 +32,27 @@ class Measure(NamedTuple):
     token_ids: int = 0  # exact, so it comes last and has no weight
 
 
-# Tokens for one of each before any report, and how far off that may be (a standard deviation).
-_GUESS, _DOUBT = zip(
-    (0.2, 0.04),  # letters
-    (0.7, 0.3),  # digits
-    (0.6, 0.3),  # symbols
-    (0.3, 0.7),  # indents
-    (0.5, 0.3),  # narrow
-    (1.0, 0.8),  # wide
-    (1.0, 2.0),  # sequences
-    (5.0, 3.0),  # messages
-    (5.0, 15.0),  # default_system
-    (0.25, 0.15),  # tool_bytes
-    (20.0, 50.0),  # tool_preamble
-    (700.0, 700.0),  # media
+# Tokens for one of each before any report, how far off that may be (a standard deviation), and the
+# least and the most that any tokenizer or template makes of it.
+_GUESS, _DOUBT, _LEAST, _MOST = zip(
+    (0.2, 0.04, 0.05, 1.2),  # letters
+    (0.7, 0.3, 0.0, 2.0),  # digits
+    (0.6, 0.3, 0.0, 3.0),  # symbols
+    (0.3, 0.7, 0.0, 3.0),  # indents
+    (0.5, 0.3, 0.1, 2.5),  # narrow
+    (1.0, 0.8, 0.2, 4.5),  # wide
+    (1.0, 2.0, 0.0, 50.0),  # sequences
+    (5.0, 3.0, 0.0, 50.0),  # messages
+    (5.0, 15.0, 0.0, 2000.0),  # default_system
+    (0.25, 0.15, 0.0, 1.2),  # tool_bytes
+    (20.0, 50.0, 0.0, 2000.0),  # tool_preamble
+    (700.0, 700.0, 0.0, 100_000.0),  # media
     strict=True,
 )
 _NOISE = 0.1  # how far, as a share of its tokens, a prompt strays from the best weights
 _DRIFT = 0.002  # the share of its first variance that a weight regains when a report bears on it
 _CLOSE_ENOUGH = 0.05
 _MAX_DEVIATIONS = 3
-_NONSENSE = 100  # times the first guess
 
 
 class Estimator:
@@ -71,7 +71,9 @@ class Estimator:
 
     def learn(self, measure: Measure, actual_tokens: int) -> None:
         """Take in the `usage.prompt_tokens` that an engine reported for a prompt."""
-        if measure.token_ids or not 0 < actual_tokens < _NONSENSE * _weigh(measure, _GUESS):
+        if measure.token_ids or not _weigh(measure, _LEAST) < actual_tokens < _weigh(
+            measure, _MOST
+        ):
             return
         expected = _weigh(measure, self._weights)
         error = actual_tokens - expected
@@ -89,7 +91,8 @@ class Estimator:
         for kind, share in enumerate(blame):
             if share:
                 gain = share / variance
-                self._weights[kind] = max(self._weights[kind] + gain * error, 0)
+                weight = self._weights[kind] + gain * error
+                self._weights[kind] = min(max(weight, _LEAST[kind]), _MOST[kind])
                 covariance[kind] = [
                     c - gain * b for c, b in zip(covariance[kind], blame, strict=True)
                 ]

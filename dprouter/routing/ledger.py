@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from dprouter.routing.demand import Demand
+from dprouter.routing.demand import Demand, Used
 from dprouter.routing.prefix import PrefixIndex
 from dprouter.routing.work import CONTEXT, STEP, Rate
 
@@ -15,6 +17,14 @@ Target = TypeVar("Target")
 
 _ASSUMED_KV_TOKENS = 200_000
 _GUESSED_RATE = 15_000.0
+_ENOUGH_ANSWERS = 4
+_ENOUGH_SECONDS = 2.0
+_SPEED_EXPIRY = 30.0
+_USUAL_OVERCOUNT = 1.5  # or less
+_TELLING_HIT = 0.25  # of the prompt; a smaller one is lost in the rounding to blocks
+_TELLING_DEPTH = 20  # blocks, about 1,000 tokens
+_HITS_REMEMBERED = 16
+_USUAL_HIT_RATE = 0.4  # or more: a crowded cache evicts sooner than its index does
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +61,18 @@ class Backend(Generic[Target]):
 
     cache: PrefixIndex = field(default_factory=PrefixIndex)
     anchors: Counter[int] = field(default_factory=Counter)  # leases by their last cached block
+    hit_rate: float = 1.0  # of the hits that `cache` predicted, by the engine's word
 
     probationer: Lease[Target] | None = None
     foreign: int = 0  # sequences that other clients have put on it
-    admission_limit: int | None = None  # leases, while the engine has a queue of its own
+    # In sequences, from the engine's own counts: see `admission.note_load`.
+    floor: float = math.inf
+    ceiling: float = math.inf
+    full_at: float = math.inf  # its batch, while it has a queue of its own
+    overcount: float = 1.0  # the context that we have booked, over what its cache really holds
+    is_awaited: bool = False  # whether a request has been held back from it since those counts
+    counted_at: float = -math.inf
+    finished: int = 0  # sequences, since then
 
     prefill_rate: Rate = field(default_factory=lambda: Rate(_GUESSED_RATE, memory=20))
     work_rate: Rate = field(default_factory=lambda: Rate(_GUESSED_RATE, memory=300))
@@ -72,14 +90,54 @@ class Backend(Generic[Target]):
     def rate(self) -> float:
         return (self.prefill_rate if self.prefill_rate.samples else self.work_rate).value
 
+    @property
+    def pace(self) -> float:
+        """How fast it gets through a backlog. A short prompt's first token understates that."""
+        return max(self.rate, self.work_rate.value)
+
+    def measured_rate(self, now: float) -> float | None:
+        """Work a second, by its recent answers or, until enough have ended, by its streams."""
+        if now - self.last_progress > _SPEED_EXPIRY:
+            return None
+        if self.work_rate.samples >= _ENOUGH_ANSWERS:
+            return self.work_rate.value
+        streams = [x for x in self.leases if x.generated and now - x.began > _ENOUGH_SECONDS]
+        return max((x.work_beside(x.generated) / (now - x.began) for x in streams), default=None)
+
+    @property
+    def kv_tokens(self) -> float | None:
+        """The size of its cache, in tokens as we count them."""
+        size = self.capacity.kv_tokens
+        return size * self.overcount if size and self.overcount > _USUAL_OVERCOUNT else size
+
+    @property
+    def caches(self) -> bool:
+        return self.hit_rate > _USUAL_HIT_RATE
+
+    def match(self, demand: Demand) -> int:
+        """How many of the prompt's blocks to expect in its cache."""
+        depth = self.cache.match(demand.blocks)
+        return depth if self.caches else int(depth * self.hit_rate)
+
+    def remember(self, demand: Demand) -> None:
+        capacity = self.kv_tokens or _ASSUMED_KV_TOKENS
+        self.cache.add(demand.blocks, demand.tokens_per_byte, capacity)
+
+    def end_unseen_prefills(self, unread: int, now: float) -> None:
+        """Only the newest `unread` sequences, and one prompt before them, can be left to read."""
+        for lease in reversed(list(self.prefilling)):
+            if unread < 0 and not lease.demand.streams:
+                lease.end_prefill(now)
+            unread -= lease.demand.sequences
+
     def backlog(self, now: float) -> float:
         """The prefill work that is left. An unstreamed reply's is released by the clock."""
         while self.prefilling:
             oldest = next(iter(self.prefilling))
-            done = (now - self.prefill_since) * self.rate
+            done = (now - self.prefill_since) * self.pace
             if oldest.demand.streams or done < oldest.work:
                 return self.queued_work - min(done, oldest.work * 0.9)
-            oldest.end_prefill(self.prefill_since + oldest.work / self.rate)
+            oldest.end_prefill(self.prefill_since + oldest.work / self.pace)
         return 0.0
 
 
@@ -92,7 +150,8 @@ class Lease(Generic[Target]):
         self.generated = 0
         self._is_open = True
         self.on_revoke: Callable[[], None] | None = None  # called if its backend is taken out
-        depth = backend.cache.match(demand.blocks)
+        self._predicted_depth = backend.cache.match(demand.blocks)
+        depth = backend.match(demand)
         self.cached_tokens = demand.cached_tokens(depth)
         self.work = demand.work(depth)
         self._anchor = demand.blocks[depth - 1] if depth else 0
@@ -113,8 +172,7 @@ class Lease(Generic[Target]):
         backend.prefilling[self] = None
         backend.queued_work += self.work
         self._book(+1)
-        capacity = backend.capacity.kv_tokens or _ASSUMED_KV_TOKENS
-        backend.cache.add(demand.blocks, demand.tokens_per_byte, capacity)
+        backend.remember(demand)
 
     @property
     def outstanding_tokens(self) -> int:
@@ -135,10 +193,17 @@ class Lease(Generic[Target]):
 
     def first_token(self, now: float) -> None:
         backend = self.backend
-        if self in backend.prefilling:
-            backend.prefill_rate.add(self.work + STEP, max(now - backend.prefill_since, 0))
-            self.end_prefill(now)
-            backend.prefill_since = now
+        if self not in backend.prefilling:
+            return
+        # Engines read prompts in order, so the unstreamed ones before it are done too.
+        earlier = itertools.takewhile(lambda lease: lease is not self, backend.prefilling)
+        unseen = [lease for lease in earlier if not lease.demand.streams]
+        since = backend.prefill_since
+        for lease in (*unseen, self):
+            lease.end_prefill(now)
+        work = sum(lease.work for lease in (*unseen, self))
+        backend.prefill_rate.add(work + STEP, max(now - since, 0))
+        backend.prefill_since = now
 
     def progress(self, tokens: int, now: float) -> None:
         if self._is_open:
@@ -156,20 +221,17 @@ class Lease(Generic[Target]):
             backend.queued_work -= self.work
             backend.prefilled += self.work
 
-    def release(self, now: float, answer_tokens: int | None = None) -> bool:
-        """Give the booking back, with the answer's length if it is whole. True the first time."""
+    def release(self, now: float, used: Used) -> bool:
+        """Give the booking back. True the first time."""
         backend = self.backend
         if not self._is_open:
             return False
         self.end_prefill(now)
-        if answer_tokens is not None:
-            steps = answer_tokens / max(self.demand.answers, 1)
-            context = (self._context_before + backend.context) / 2 / backend.replicas
-            step = max(STEP, backend.sequences / backend.replicas) + CONTEXT * context
-            others = (backend.prefilled - self._prefilled_before - self.work) / backend.replicas
-            work = steps * step + self.work + others
-            backend.work_rate.add(work, max(now - self.began, 0))
+        self._check_hit(used)
+        if used.is_whole:
+            backend.work_rate.add(self.work_beside(used.answer), max(now - self.began, 0))
             backend.answered += 1
+            backend.finished += self.demand.sequences
             backend.last_progress = now
         if backend.probationer is self:
             backend.probationer = None
@@ -179,9 +241,28 @@ class Lease(Generic[Target]):
         self._book(-1)
         return True
 
+    def work_beside(self, answer_tokens: int) -> float:
+        """All that its replica has done meanwhile, if it has generated so many tokens."""
+        backend = self.backend
+        steps = answer_tokens / max(self.demand.answers, 1)
+        context = (self._context_before + backend.context) / 2 / backend.replicas
+        step = max(STEP, backend.sequences / backend.replicas) + CONTEXT * context
+        others = (backend.prefilled - self._prefilled_before - self.work) / backend.replicas
+        return steps * step + self.work + others
+
+    def _check_hit(self, used: Used) -> None:
+        """Compare shares of the prompt, which an error in its estimate leaves alone."""
+        depth, backend = self._predicted_depth, self.backend
+        if used.cached is None or not used.prompt or depth < _TELLING_DEPTH:
+            return
+        predicted = self.demand.cached_tokens(depth) / self.demand.prompt_tokens
+        if predicted > _TELLING_HIT:
+            hit = min(used.cached / used.prompt / predicted, 1)
+            backend.hit_rate += (hit - backend.hit_rate) / _HITS_REMEMBERED
+
     def _book(self, sign: int) -> None:
         backend, demand = self.backend, self.demand
-        backend.sequences += sign * max(demand.answers, 1)
+        backend.sequences += sign * demand.sequences
         backend.context += sign * self._booked
         backend.shared_context += sign * self._shared
         allowed = demand.max_tokens or demand.answer_tokens

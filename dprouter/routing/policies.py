@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from math import sqrt
 from typing import Any
 
+from dprouter.routing.admission import kv_shortage
 from dprouter.routing.demand import Demand
 from dprouter.routing.ledger import Backend
-from dprouter.routing.room import kv_shortage
 from dprouter.routing.work import CONTEXT
 
 Policy = Callable[[Demand, Sequence[Backend[Any]], float], Backend[Any]]
@@ -20,6 +20,7 @@ _WAIT_PER_STREAM = 0.55
 _MISS = 4.0
 _PROMISED = 0.5
 _KV_SHORTAGE = 0.5
+_AT_HOME = 0.5  # a named session's engine may match more of it than we can
 _WARM_UP = 10.0  # seconds
 
 
@@ -27,7 +28,7 @@ def least_tokens(demand: Demand, backends: Sequence[Backend[Any]], now: float) -
     """Choose where the request adds the least delay, for itself and for everyone there."""
     if len(backends) == 1:
         return backends[0]
-    depths = [backend.cache.match(demand.blocks) for backend in backends]
+    depths = [backend.match(demand) for backend in backends]
     work_at = _work_by_depth(demand, backends, depths)
 
     all_streams = sum([backend.sequences for backend in backends])
@@ -39,11 +40,14 @@ def least_tokens(demand: Demand, backends: Sequence[Backend[Any]], now: float) -
 
     def delay(backend: Backend[Any], depth: int) -> float:
         work, streams, context = work_at[depth], float(backend.sequences), float(backend.context)
+        if demand.session and backend is demand.home:
+            work *= _AT_HOME
         # A replica that has just joined counts as being as busy as the rest, for a while.
         newness = 1 - (now - backend.joined) / _WARM_UP
         unseen = backend.foreign + (mean_streams * newness * backend.replicas if newness > 0 else 0)
         ahead = backend.backlog(now) + _PROMISED * backend.promised_work
         ahead += _KV_SHORTAGE * kv_shortage(backend, demand, depth)
+        ahead += max(backend.sequences + 1 - backend.full_at, 0) * demand.answer_tokens
         if (replicas := backend.replicas) > 1:  # a box will choose its least busy replica
             share = (streams + unseen) // replicas / max(streams + unseen, 1)
             streams, unseen, context = streams * share, unseen * share, context * share

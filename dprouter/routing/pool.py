@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import bisect
+import math
 import statistics
+from collections import Counter
 from operator import attrgetter
 from typing import Generic
 
-from dprouter.routing import room
-from dprouter.routing.demand import AnswerLengths, Demand
+from dprouter.routing import admission
+from dprouter.routing.demand import AnswerLengths, Demand, Used
 from dprouter.routing.estimate import Estimator
 from dprouter.routing.ledger import Backend, Lease, Target
 from dprouter.routing.policies import Policy, least_tokens
-from dprouter.routing.queue import FairQueue, Ticket
+from dprouter.routing.queue import FairQueue, Lane, Ticket
+from dprouter.routing.sessions import Sessions
 
 TICK = 0.05  # seconds between calls of `dispatch` while requests wait
 _LOOK_AHEAD = 16
 _SMALL_FLEET = 32
-_MIN_SAMPLES = 4
 _SAME_SPEED = 1.25
+_MOST_UNEQUAL = 50
 _SPEED_INTERVAL = 0.5
-_SPEED_EXPIRY = 30.0
+_REVIEW_INTERVAL = 0.25  # seconds between looks at the requests that are held for sessions
 
 
 class Pool(Generic[Target]):
@@ -32,8 +35,10 @@ class Pool(Generic[Target]):
         self.queue: FairQueue[Target] = FairQueue()
         self.answer_lengths = AnswerLengths()
         self.estimator = Estimator()
+        self.sessions = Sessions()
         self.has_served = False
-        self._dispatched = self._speeds_compared = float("-inf")
+        self._held: dict[Ticket[Target], float] = {}  # for sessions, and until when
+        self._dispatched = self._holds_reviewed = self._speeds_compared = float("-inf")
 
     def add(self, backend: Backend[Target], now: float) -> None:
         backend.joined = now
@@ -49,39 +54,57 @@ class Pool(Generic[Target]):
                 lease.on_revoke()
 
     def acquire(self, demand: Demand, now: float) -> Lease[Target] | None:
-        """Return a lease if the request need not wait."""
+        """Return a lease if the request need not wait. If it must, `enqueue` it."""
+        self.sessions.arrive(demand, now)
+        self._compare_speeds(now)
         if self.queue.count:
             return None
-        best = self._best(demand, now)
+        candidates = self._candidates(demand)
+        if self._longest_hold(demand):
+            candidates = [b for b in candidates if self.sessions.fits(demand, b, now)]
+        best = self.policy(demand, candidates, now) if candidates else None
         if best is None or self._must_wait(best, demand, now):
             return None
+        self.queue.charge(demand)
         return self._lease(best, demand, now)
 
-    def enqueue(self, ticket: Ticket[Target], arrived: float) -> None:
+    def enqueue(self, ticket: Ticket[Target], arrived: float, timeout: float | None = None) -> None:
         """Later requests may pass this one for as long as its own prompt would take to read."""
         demand, handicap = ticket.demand, 0.0
         if self._holds_back and self.backends:
-            depth = max(backend.cache.match(demand.blocks) for backend in self.backends)
+            depth = max(backend.match(demand) for backend in self.backends)
             handicap = demand.work(depth) / max(backend.rate for backend in self.backends)
+        if hold := min(self._longest_hold(demand), (timeout or math.inf) / 2):
+            self._held[ticket] = arrived + hold
+        context = admission.context_needed(demand, self.backends)
+        avoid = frozenset(demand.avoid)
+        ticket.lane = Lane(demand.restriction, demand.probation, avoid, context, is_held=hold > 0)
         self.queue.add(ticket, arrived + handicap)
+
+    def withdraw(self, ticket: Ticket[Target]) -> None:
+        """Take a ticket out of the queue, if it is still there."""
+        self.queue.remove(ticket)
+        self._held.pop(ticket, None)
 
     def dispatch(self, now: float) -> None:
         # In a large fleet, going through the queue at every event would be all that we did.
         is_too_soon = len(self.backends) > _SMALL_FLEET and now - self._dispatched < TICK / 2
         if self.queue.count and not is_too_soon:
             self._dispatched = now
-            for ticket, lease in self._serve_queue(now):
-                self.queue.remove(ticket)
+            for ticket, lease in self._serve_queue(now, self._review_holds(now)):
+                self.queue.charge(ticket.demand)
+                self.withdraw(ticket)
                 ticket.on_lease(lease)
 
-    def release(self, lease: Lease[Target], now: float, answer_tokens: int | None = None) -> None:
-        """`answer_tokens` is given for a whole answer. Only the first release counts."""
+    def release(self, lease: Lease[Target], now: float, used: Used = Used()) -> None:
+        """Only the first release counts."""
         demand = lease.demand
-        if lease.release(now, answer_tokens):
-            if answer_tokens and demand.answers:
-                self.answer_lengths.learn(demand.max_tokens, answer_tokens / demand.answers)
-            if now - self._speeds_compared > _SPEED_INTERVAL:
-                self._compare_speeds(now)
+        if lease.release(now, used):
+            self.queue.settle(demand, used.prompt + used.answer)
+            self.sessions.release(lease, used, now)
+            if used.is_whole and used.answer and demand.answers:
+                self.answer_lengths.learn(demand.max_tokens, used.answer / demand.answers)
+            self._compare_speeds(now)
             self.dispatch(now)
 
     @property
@@ -89,39 +112,68 @@ class Pool(Generic[Target]):
         """The simple policies send a request on at once, unless `max_concurrency` forbids it."""
         return self.policy is least_tokens
 
-    def _best(self, demand: Demand, now: float) -> Backend[Target] | None:
-        able = room.able(demand, self.backends)
-        candidates = list(filter(room.has_slot if self._holds_back else room.is_under_cap, able))
-        return self.policy(demand, candidates, now) if candidates else None
+    def _has_slot(self, backend: Backend[Target]) -> bool:
+        return admission.has_slot(backend) if self._holds_back else admission.is_under_cap(backend)
+
+    def _candidates(self, demand: Demand) -> list[Backend[Target]]:
+        return list(filter(self._has_slot, admission.able(demand, self.backends)))
 
     def _must_wait(self, backend: Backend[Target], demand: Demand, now: float) -> bool:
-        return self._holds_back and room.must_wait(backend, demand, now)
+        must_wait = self._holds_back and admission.must_wait(backend, demand, now)
+        backend.is_awaited |= must_wait
+        return must_wait
 
     def _is_open(self, backend: Backend[Target], now: float) -> bool:
-        if self._holds_back:
-            return backend.ready and room.has_slot(backend) and not room.is_behind(backend, now)
-        return backend.ready and room.is_under_cap(backend)
+        is_behind = self._holds_back and admission.is_behind(backend, now)
+        is_open = backend.ready and self._has_slot(backend) and not is_behind
+        backend.is_awaited |= not is_open
+        return is_open
 
-    def _serve_queue(self, now: float) -> list[tuple[Ticket[Target], Lease[Target]]]:
+    def _longest_hold(self, demand: Demand) -> float:
+        """A retry has had its turn."""
+        return 0.0 if demand.avoid else self.sessions.longest_hold(demand, self.backends)
+
+    def _review_holds(self, now: float) -> bool:
+        """If it is time for a look at the held requests, let those go that have waited enough."""
+        if now - self._holds_reviewed < _REVIEW_INTERVAL:
+            return False
+        self._holds_reviewed = now
+        for ticket in [ticket for ticket, until in self._held.items() if until <= now]:
+            self.withdraw(ticket)
+            ticket.lane = ticket.lane._replace(is_held=False)
+            self.queue.add(ticket, ticket.place[0])
+        return True
+
+    def _serve_queue(
+        self, now: float, with_held: bool
+    ) -> list[tuple[Ticket[Target], Lease[Target]]]:
         """A request that has to wait keeps those behind it off the backend that it waits for."""
         open_to_others = {backend for backend in self.backends if self._is_open(backend, now)}
-        served, may_pass = [], max(_LOOK_AHEAD, len(self.backends))
-        for ticket in self.queue.in_order():
-            if not (open_to_others and may_pass):
+        served, look_ahead = [], max(_LOOK_AHEAD, len(self.backends))
+        passed: Counter[Lane] = Counter()
+        closed: set[Lane] = set()
+        for ticket in self.queue.in_order(closed):
+            if not open_to_others:
                 break
-            demand = ticket.demand
-            best = self._best(demand, now)
-            if best is None:
-                # One that waits for a particular replica must not hide the rest from the others.
-                may_pass -= not (demand.accepts or demand.probation)
-            elif best in open_to_others and not self._must_wait(best, demand, now):
-                served.append((ticket, self._lease(best, demand, now)))
-                if not self._is_open(best, now):
-                    open_to_others.remove(best)
-            else:
-                may_pass -= 1
-                best.promised_work += demand.work(best.cache.match(demand.blocks))
+            demand, lane = ticket.demand, ticket.lane
+            candidates = self._candidates(demand) if with_held or not lane.is_held else []
+            if open_to_others.isdisjoint(candidates):
+                closed.add(lane)
+                continue
+            if lane.is_held:
+                candidates = [b for b in candidates if self.sessions.fits(demand, b, now)]
+            if candidates:
+                best = self.policy(demand, candidates, now)
+                if best in open_to_others and not self._must_wait(best, demand, now):
+                    served.append((ticket, self._lease(best, demand, now)))
+                    if not self._is_open(best, now):
+                        open_to_others.remove(best)
+                    continue
+                best.promised_work += demand.work(best.match(demand))
                 open_to_others.discard(best)
+            passed[lane] += 1
+            if passed[lane] == look_ahead:
+                closed.add(lane)
         for backend in self.backends:
             backend.promised_work = 0
         return served
@@ -131,19 +183,15 @@ class Pool(Generic[Target]):
         backend.turn = min(backend.turn, self.backends[0].turn + 1) + 1 / backend.replicas
         self.backends.remove(backend)
         bisect.insort(self.backends, backend, key=attrgetter("turn"))
-        self.queue.charge(demand)
-        return Lease(backend, demand, now)
+        return (self.sessions.lease if self._holds_back else Lease)(backend, demand, now)
 
     def _compare_speeds(self, now: float) -> None:
         """Small differences are noise, and a backend that has been idle gets another chance."""
+        if now - self._speeds_compared < _SPEED_INTERVAL:
+            return
         self._speeds_compared = now
-        rates = {
-            backend: backend.work_rate.value
-            for backend in self.backends
-            if backend.work_rate.samples >= _MIN_SAMPLES
-            and now - backend.last_progress < _SPEED_EXPIRY
-        }
+        rates = {b: rate for b in self.backends if (rate := b.measured_rate(now))}
         usual = statistics.median_high(rates.values()) if rates else 1.0
         for backend in self.backends:
-            speed = rates.get(backend, usual) / usual
+            speed = min(max(rates.get(backend, usual) / usual, 1 / _MOST_UNEQUAL), _MOST_UNEQUAL)
             backend.speed = 1.0 if 1 / _SAME_SPEED < speed < _SAME_SPEED else speed

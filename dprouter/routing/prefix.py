@@ -39,12 +39,21 @@ def blocks_of(text: bytes, namespace: bytes = b"") -> list[int]:
     return [chain := crc32(text[piece], chain) for piece in _SLICES[: whole_blocks(len(text))]]
 
 
+def shared_depth(one: Sequence[int], other: Sequence[int]) -> int:
+    """Count the leading blocks that two prompts have in common."""
+    positions = range(min(len(one), len(other)))
+    return bisect.bisect_left(positions, True, key=lambda at: one[at] != other[at])
+
+
 class PrefixIndex:
     """Forgets as the engine does: the least recently used prompt first, from its end."""
 
     def __init__(self) -> None:
         self._tokens_by_block: OrderedDict[int, float] = OrderedDict()
         self.tokens = 0.0
+
+    def __contains__(self, block: int) -> bool:
+        return block in self._tokens_by_block
 
     def match(self, blocks: Sequence[int]) -> int:
         """Count the leading blocks that are here. A block never outlives those before it."""

@@ -2,6 +2,9 @@
 
 Tenants take turns by tokens, in proportion to their weights. Within a tenant, a request's place is
 its arrival plus a handicap for its size: short ones pass long ones, but only for so long.
+
+Requests that the same backends could take share a lane, so that one look at a lane settles it for
+all of them. Everything is kept sorted, and no call goes through all tenants or all tickets.
 """
 
 from __future__ import annotations
@@ -9,80 +12,135 @@ from __future__ import annotations
 import bisect
 import heapq
 import itertools
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic
+from operator import attrgetter
+from typing import Generic, NamedTuple
 
 from dprouter.routing.demand import Demand
 from dprouter.routing.ledger import Lease, Target
+
+_Turn = tuple[float, tuple[float, int]]  # the tenant's tokens once it is served, and its place
+_place = attrgetter("place")
+_turn = attrgetter("turn")
+
+
+class Lane(NamedTuple):
+    """All that decides which backends can take a request."""
+
+    restriction: Hashable = None
+    probation: bool = False
+    avoid: frozenset[object] = frozenset()
+    context: float = 0
+    is_held: bool = False  # for the sake of sessions
 
 
 @dataclass(eq=False, slots=True)
 class Ticket(Generic[Target]):
     demand: Demand
     on_lease: Callable[[Lease[Target]], None]
+    lane: Lane = Lane()
     place: tuple[float, int] = (0.0, 0)
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Line(Generic[Target]):
+    """One tenant's tickets in one lane."""
+
     tickets: list[Ticket[Target]] = field(default_factory=list)
+    turn: _Turn = (0.0, (0.0, 0))  # of its first ticket
+
+
+@dataclass(slots=True)
+class _Account(Generic[Target]):
+    lines: dict[Lane, _Line[Target]] = field(default_factory=dict)
     served: float = 0.0  # tokens, divided by the tenant's weight
 
 
 class FairQueue(Generic[Target]):
     def __init__(self) -> None:
-        self._lines: dict[str, _Line[Target]] = {}
-        self._waiting: dict[str, _Line[Target]] = {}
+        self._accounts: defaultdict[str, _Account[Target]] = defaultdict(_Account)
+        self._lanes: dict[Lane, list[_Line[Target]]] = {}
+        self._tickets: set[Ticket[Target]] = set()
         self._arrivals = itertools.count()
         self._floor = 0.0  # a tenant that was away saves up no credit
-        self.count = 0
-        self.size = 0
+
+    @property
+    def count(self) -> int:
+        return len(self._tickets)
 
     def add(self, ticket: Ticket[Target], due: float) -> None:
         ticket.place = (due, next(self._arrivals))
-        line = self._waiting[ticket.demand.tenant.name] = self._line(ticket.demand)
+        account = self._account(ticket.demand)
+        line = account.lines.setdefault(ticket.lane, _Line())
         bisect.insort(line.tickets, ticket, key=_place)
-        self.count += 1
-        self.size += ticket.demand.size
+        self._tickets.add(ticket)
+        self._reorder(account, ticket.lane)
 
     def remove(self, ticket: Ticket[Target]) -> None:
         """Take a ticket out, if it is still here."""
-        name = ticket.demand.tenant.name
-        tickets = self._waiting[name].tickets if name in self._waiting else []
-        at = bisect.bisect_left(tickets, ticket.place, key=_place)
-        if at < len(tickets) and tickets[at] is ticket:
-            del tickets[at]
-            self.count -= 1
-            self.size -= ticket.demand.size
-            if not tickets:
-                del self._waiting[name]
+        if ticket in self._tickets:
+            self._tickets.remove(ticket)
+            account = self._account(ticket.demand)
+            tickets = account.lines[ticket.lane].tickets
+            del tickets[bisect.bisect_left(tickets, ticket.place, key=_place)]
+            self._reorder(account, ticket.lane)
 
     def charge(self, demand: Demand) -> None:
         """Count a request that is being served, whether or not it had to wait."""
-        line = self._line(demand)
-        self._floor = min([line.served, *(other.served for other in self._waiting.values())])
-        line.served += demand.tokens / demand.tenant.weight
+        account = self._account(demand)
+        self._floor = max(self._floor, account.served)
+        self._move(account, demand.tokens / demand.tenant.weight)
 
-    def in_order(self) -> Iterator[Ticket[Target]]:
-        turns = heapq.merge(*map(_turns, self._waiting.values()))
-        return (ticket for _, _, ticket in turns)
+    def settle(self, demand: Demand, used_tokens: int) -> None:
+        """Put what a request really used in place of what it was charged."""
+        account = self._accounts[demand.tenant.name]
+        self._move(account, (used_tokens - demand.tokens) / demand.tenant.weight)
 
-    def _line(self, demand: Demand) -> _Line[Target]:
-        line = self._lines.get(demand.tenant.name)
-        if line is None:
-            line = self._lines[demand.tenant.name] = _Line()
-        if not line.tickets:
-            line.served = max(line.served, self._floor)
-        return line
+    def in_order(self, closed: Container[Lane]) -> Iterator[Ticket[Target]]:
+        """The caller may add lanes to `closed` as it goes, and must not change the queue."""
+        heap = [(lines[0].turn, lines, 0, 0) for lines in self._lanes.values()]
+        heapq.heapify(heap)
+        while heap:
+            turn, lines, rank, position = heapq.heappop(heap)
+            tickets = lines[rank].tickets
+            if tickets[position].lane in closed:
+                continue
+            yield tickets[position]
+            if position == 0 and rank + 1 < len(lines):
+                heapq.heappush(heap, (lines[rank + 1].turn, lines, rank + 1, 0))
+            if position + 1 < len(tickets):
+                later = _turn_of(tickets[position + 1], after=turn[0])
+                heapq.heappush(heap, (later, lines, rank, position + 1))
+
+    def _account(self, demand: Demand) -> _Account[Target]:
+        account = self._accounts[demand.tenant.name]
+        if not account.lines:
+            account.served = max(account.served, self._floor)
+        return account
+
+    def _move(self, account: _Account[Target], by: float) -> None:
+        account.served = max(account.served + by, self._floor)
+        for lane in list(account.lines):
+            self._reorder(account, lane)
+
+    def _reorder(self, account: _Account[Target], lane: Lane) -> None:
+        line, lines = account.lines[lane], self._lanes.setdefault(lane, [])
+        at = bisect.bisect_left(lines, line.turn, key=_turn)
+        if lines[at : at + 1] == [line]:
+            del lines[at]
+        if line.tickets:
+            line.turn = _turn_of(line.tickets[0], after=account.served)
+            bisect.insort(lines, line, key=_turn)
+        else:
+            del account.lines[lane]
+            if not lines:
+                del self._lanes[lane]
 
 
-def _turns(line: _Line[Target]) -> Iterator[tuple[float, tuple[float, int], Ticket[Target]]]:
-    served = line.served
-    for ticket in line.tickets:
-        served += ticket.demand.tokens / ticket.demand.tenant.weight
-        yield served, ticket.place, ticket
-
-
-def _place(ticket: Ticket[Target]) -> tuple[float, int]:
-    return ticket.place
+def _turn_of(ticket: Ticket[Target], after: float) -> _Turn:
+    # One answer only, or an absurd `n` would block its line long before an engine refused it.
+    demand = ticket.demand
+    tokens = demand.prompt_tokens + demand.answer_tokens
+    return after + tokens / demand.tenant.weight, ticket.place

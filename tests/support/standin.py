@@ -71,6 +71,7 @@ class Engine:
         self.drop_reused = False  # close a kept-alive connection as a request arrives on it
         self.seen, self.connections = [], set()
         self.active = self.most_active = self.cancelled = self.words = self.scrapes = 0
+        self.batch = asyncio.Semaphore(options.batch)
         self.responses, self.strays = {}, []
         self.foreign = 0  # requests from other clients, as its metrics tell
         self.core = subprocess.Popen(["sleep", "3600"]) if options.core else None
@@ -143,9 +144,10 @@ class Engine:
 
     async def metrics(self, request):
         self.scrapes += 1
+        waiting = max(self.active - self.options.batch, 0)
         samples = {
-            "num_requests_running": self.active + self.foreign,
-            "num_requests_waiting": 0,
+            "num_requests_running": self.active - waiting + self.foreign,
+            "num_requests_waiting": waiting,
             "generation_tokens_total": self.words,
         }
         if self.options.kv_tokens:
@@ -254,7 +256,8 @@ class Engine:
         self.active += 1
         self.most_active = max(self.most_active, self.active)
         try:
-            return await (completion.stream() if body.get("stream") else completion.whole())
+            async with self.batch:
+                return await (completion.stream() if body.get("stream") else completion.whole())
         except (asyncio.CancelledError, ConnectionError):
             self.cancelled += 1
             raise asyncio.CancelledError from None
@@ -390,6 +393,7 @@ def parse_options():
     parser.add_argument("--context", "--max-model-len", type=int, default=10**9)
     parser.add_argument("--lora", action="append", default=[])
     parser.add_argument("--kv-tokens", type=int)
+    parser.add_argument("--batch", type=int, default=10**9, help="how many answers at once")
     parser.add_argument("--delay", type=float, default=0)
     parser.add_argument("--embeddings-only", action="store_true")
     parser.add_argument("--core", action="store_true", help="generate in a child, like vLLM")

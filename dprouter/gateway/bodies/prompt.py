@@ -1,7 +1,7 @@
 """What routing needs to know of a request's prompt, read from its raw bytes.
 
-Nothing is parsed, and a long prompt is only probed and sampled: one search through all of it
-would cost more than everything here together.
+Nothing is parsed, and a long prompt is only probed and sampled where that will do: one search
+through all of it costs more than the rest together.
 """
 
 from __future__ import annotations
@@ -17,6 +17,10 @@ from dprouter.routing.estimate import Measure
 
 _BATCH_FIELDS = ("prompt", "input")
 _BATCH = re.compile(rb'\[\s*(?:(?P<ids>\d)|(?P<id_lists>\[)|(?P<strings>"))')
+
+# Claude Code begins `system` with a line that differs in every request.
+_BILLING_LINE = re.compile(rb'(?s)(.{0,100}?")x-anthropic-billing-header:[^"\\]*')
+_CACHE_CONTROL = re.compile(rb'"cache_control"\s*:\s*(?:\{[^{}]{0,200}\}|null)')
 
 _BASE64_PROBE = re.compile(rb"(?:.{256})*?[A-Za-z0-9+/]{32}", re.DOTALL)
 _DATA_URL = re.compile(rb'(?<!\\)"data:[^",]{0,100};base64,')
@@ -46,7 +50,7 @@ _CLASSES = bytes(map(_class_of, range(256)))
 
 
 class Prompt(NamedTuple):
-    text: bytes  # the fields as they came, with a digest in place of each inline medium
+    text: bytes  # the fields as the model gets them, with a digest in place of each inline medium
     measure: Measure
     sequences: int  # separate prompts: more than one in a batch
     omitted: int = 0  # bytes, from the end of a very long `text`
@@ -55,8 +59,8 @@ class Prompt(NamedTuple):
 def read_prompt(body: Body, fields: Sequence[str]) -> Prompt:
     """Read `fields`, given in the order that a chat template puts them, tools first."""
     values = body.fields
-    text = b"".join([values[name] for name in fields if name in values])
-    tool_bytes = len(values["tools"]) if "tools" in values and "tools" in fields else 0
+    parts = {name: _as_rendered(name, bytes(values[name])) for name in fields if name in values}
+    text, tool_bytes = b"".join(parts.values()), len(parts.get("tools", b""))
 
     sequences = 1
     if fields and fields[0] in _BATCH_FIELDS and (batch := _BATCH.match(text)):
@@ -90,6 +94,19 @@ def read_prompt(body: Body, fields: Sequence[str]) -> Prompt:
         media,
     )
     return Prompt(text, measure, sequences)
+
+
+def _as_rendered(field: str, value: bytes) -> bytes:
+    """Drop what changes from turn to turn but never reaches the model."""
+    if field == "system" and (line := _BILLING_LINE.match(value)):
+        value = line[1] + value[line.end() :]
+    pieces = _CACHE_CONTROL.split(value)
+    for at in range(1, len(pieces)):  # one comma goes with each marker
+        if (before := pieces[at - 1].rstrip()).endswith(b","):
+            pieces[at - 1] = before[:-1]
+        else:
+            pieces[at] = pieces[at].lstrip(b", \t\r\n")
+    return b"".join(pieces)
 
 
 def _count_strings(text: bytes) -> int:

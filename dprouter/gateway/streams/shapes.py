@@ -21,10 +21,11 @@ class Usage(msgspec.Struct):
     output_tokens: int | None = None
     input_tokens_details: _Details | None = None
     cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
 
     @property
     def prompt(self) -> int:
-        apart = self.cache_read_input_tokens or 0
+        apart = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
         return max(self.prompt_tokens or (self.input_tokens or 0) + apart, 0)
 
     @property
@@ -32,9 +33,11 @@ class Usage(msgspec.Struct):
         return max(self.completion_tokens or self.output_tokens or 0, 0)
 
     @property
-    def cached(self) -> int:
+    def cached(self) -> int | None:
+        """None where the engine doesn't say, which is no sign of a miss."""
         details = self.prompt_tokens_details or self.input_tokens_details
-        return max((details.cached_tokens if details else self.cache_read_input_tokens) or 0, 0)
+        cached = details.cached_tokens if details else self.cache_read_input_tokens
+        return cached and max(cached, 0)
 
     def updated(self, later: Usage) -> Usage:
         given = {k: v for k, v in msgspec.structs.asdict(later).items() if v is not None}

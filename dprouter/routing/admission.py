@@ -1,0 +1,135 @@
+"""Whether a backend should be given a request now. One that waits here can still go anywhere.
+
+Holding requests back keeps the engines' own queues short, so that priorities count. But it rests on
+estimates, and a wrong one must not leave an engine underused. So the engine's own counts set a
+floor, under which no estimate holds a request back, and a ceiling, over which none lets one in.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from dprouter.routing.demand import Demand
+from dprouter.routing.ledger import Backend
+
+RECOUNT = 0.25  # seconds between an engine's counts, while requests are held back from it
+_ENOUGH_BACKLOG = 4096  # work
+_ENOUGH_SECONDS = 0.15  # of prefill, if that is more
+_SLOWEST_PACE = 5000.0  # work per second; the engine's own queue is as good for slower ones
+_ESTIMATE_ERROR = 1.15
+_ANSWERS_AT_ONCE = 8
+_FIRST_CEILING = 256
+
+
+def able(demand: Demand, backends: list[Backend[Any]]) -> list[Backend[Any]]:
+    """The ready backends that could take the request, given time."""
+    ready = [
+        b for b in backends if b.ready and (demand.accepts is None or demand.accepts(b.target))
+    ]
+    if demand.probation:
+        ready = [b for b in ready if not (b.probationer and b.probationer.is_on_probation())]
+    if needed := context_needed(demand, ready):
+        ready = [b for b in ready if (b.capacity.context or math.inf) >= needed]
+    if demand.avoid:
+        ready = [backend for backend in ready if backend not in demand.avoid] or ready
+    return ready
+
+
+def context_needed(demand: Demand, backends: list[Backend[Any]]) -> float:
+    """The smallest of their context lengths that fits the request; 0 if they are all alike."""
+    contexts = {backend.capacity.context or math.inf for backend in backends}
+    if len(contexts) < 2:
+        return 0
+    answer = demand.max_tokens or demand.answer_tokens
+    needed = demand.prompt_tokens / demand.prompts * _ESTIMATE_ERROR + answer
+    # What fits nowhere goes to the largest, which knows the true count and will say so.
+    return min((context for context in contexts if context >= needed), default=max(contexts))
+
+
+def is_under_cap(backend: Backend[Any]) -> bool:
+    cap = backend.capacity.max_concurrency
+    return cap is None or len(backend.leases) < cap
+
+
+def has_slot(backend: Backend[Any]) -> bool:
+    if slots := backend.capacity.slots:
+        return len(backend.leases) < slots and is_under_cap(backend)
+    # Two requests at least, however many sequences they are: one at work, and the next.
+    return (backend.sequences < backend.ceiling or len(backend.leases) < 2) and is_under_cap(
+        backend
+    )
+
+
+def must_wait(backend: Backend[Any], demand: Demand, now: float) -> bool:
+    """Whether the request would only join the engine's own queue there."""
+    if is_behind(backend, now):
+        return True
+    # An engine with fixed slots doesn't queue when its cache runs out: it fails every answer.
+    if backend.sequences < backend.floor and not backend.capacity.slots:
+        return False
+    is_tight = kv_shortage(backend, demand, 0) > 0
+    return is_tight and kv_shortage(backend, demand, backend.match(demand)) > 0
+
+
+def kv_shortage(backend: Backend[Any], demand: Demand, depth: int) -> float:
+    """How many tokens of its cache must be freed first. `depth` blocks of the prompt are there."""
+    kv_tokens = backend.kv_tokens
+    # What can never fit is not waited for: the engine will refuse it, or take it in parts.
+    if kv_tokens is None or not backend.leases or demand.prompt_tokens > kv_tokens:
+        return 0.0
+    answers = min(demand.answers, _ANSWERS_AT_ONCE) * demand.answer_tokens
+    needed: float = backend.context - backend.shared_context + demand.prompt_tokens + answers
+    if depth and demand.blocks[depth - 1] in backend.anchors:
+        needed -= demand.cached_tokens(depth)
+    return max(needed - kv_tokens, 0.0)
+
+
+def is_behind(backend: Backend[Any], now: float) -> bool:
+    """Whether it has prompts enough for its next step. A stalled one looks caught up in time."""
+    if len(backend.prefilling) < backend.replicas or backend.capacity.slots:
+        return False
+    enough = max(_ENOUGH_BACKLOG, _ENOUGH_SECONDS * backend.pace) * backend.replicas
+    if backend.backlog(now) <= enough:
+        return False
+    # A stream with no first token yet is seen to wait. Of the rest, we only believe it.
+    if backend.sequences < backend.floor and not next(iter(backend.prefilling)).demand.streams:
+        return False
+    done = (now - backend.prefill_since) * max(backend.pace, _SLOWEST_PACE)
+    return backend.queued_work - done > enough
+
+
+def note_load(backend: Backend[Any], now: float, *, running: int, waiting: int, ours: int) -> None:
+    """Take in the engine's own counts. `ours` is the most sequences that we had on it meanwhile."""
+    # Only the part that isn't ours is kept, so a stale figure can't hide what we have sent since.
+    foreign = max(running + waiting - ours, 0)
+    backend.foreign = min(foreign, (backend.foreign + foreign + 1) // 2)
+
+    at_work = max(running, backend.sequences - waiting)
+    # Quick requests need their successors at hand, or each step would be half empty.
+    turnover = backend.finished * RECOUNT / max(now - backend.counted_at, RECOUNT)
+    slack = max(8, at_work / 4, turnover)
+    if waiting > slack / 2:
+        backend.floor, backend.ceiling = at_work + turnover, at_work + slack
+        backend.full_at = at_work
+    else:
+        backend.floor = at_work + turnover + (1 + at_work / 4) * (waiting <= at_work / 8)
+        backend.ceiling = max(_FIRST_CEILING * backend.replicas, 2 * backend.sequences)
+        backend.full_at = max(backend.full_at, at_work) if waiting else math.inf
+    if not (backend.capacity.slots or backend.replicas > 1):  # those read many prompts at once
+        backend.end_unseen_prefills(max(waiting, backend.sequences - running), now)
+    backend.counted_at, backend.finished, backend.is_awaited = now, 0, False
+
+
+def note_kv_use(backend: Backend[Any], share: float) -> None:
+    """Check our count of its context against the share of its cache that it says is in use."""
+    unread = sum(lease.demand.prompt_tokens for lease in backend.prefilling)
+    booked = backend.context - backend.shared_context - unread
+    if booked > 0 and (real := share * (backend.capacity.kv_tokens or 0)) > 0:
+        backend.overcount = math.sqrt(backend.overcount * max(booked / real, 1))
+
+
+def forget_load(backend: Backend[Any]) -> None:
+    """The engine gave no counts, and none is better than stale ones."""
+    backend.foreign, backend.is_awaited = 0, False
+    backend.floor = backend.ceiling = backend.full_at = math.inf
