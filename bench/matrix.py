@@ -4,7 +4,7 @@ A cell is KIND/STREAMING/LOAD/FLEET/MISHAP, and every run starts cold.
 """
 
 import argparse
-import itertools
+import functools
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -15,7 +15,9 @@ from bench.replay import APIS, Replay
 
 LEAST_THROUGHPUT = 0.97
 MOST_LATENCY = 1.05
-_SECOND_LOOK = range(1, 9)  # seeds, for a cell that misses: a short run has its luck
+# In a short run, luck and the last few long requests weigh much. So a cell that misses is judged
+# by more runs, and longer ones.
+_MORE_SEEDS, _LONGER = range(1, 5), 4
 
 
 def ratios(ours, theirs):
@@ -49,9 +51,9 @@ def in_virtual_time(cells):
     with ProcessPoolExecutor() as workers:
         measured = dict(zip(cells, workers.map(simulated, cells), strict=True))
         doubtful = [cell for cell in cells if not meets_the_goal(*measured[cell])]
-        print(f"{len(doubtful)} cells missed on their first seed, and get more", file=sys.stderr)
+        print(f"{len(doubtful)} cells get a second look:", *doubtful, file=sys.stderr)
         for cell in doubtful:
-            runs = [measured[cell], *workers.map(simulated, itertools.repeat(cell), _SECOND_LOOK)]
+            runs = workers.map(functools.partial(simulated, cell, scale=_LONGER), _MORE_SEEDS)
             measured[cell] = tuple(map(statistics.geometric_mean, zip(*runs, strict=True)))
     return measured
 

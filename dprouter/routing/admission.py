@@ -17,6 +17,7 @@ RECOUNT = 0.25  # seconds between an engine's counts, while requests are held ba
 _ENOUGH_BACKLOG = 4096  # work
 _ENOUGH_SECONDS = 0.15  # of prefill, if that is more
 _SLOWEST_PACE = 5000.0  # work per second; the engine's own queue is as good for slower ones
+_STANDING = 0.15  # seconds in an engine's queue; until then a request only waits for the next step
 _ESTIMATE_ERROR = 1.15
 _ANSWERS_AT_ONCE = 8
 _FIRST_CEILING = 256
@@ -66,7 +67,7 @@ def must_wait(backend: Backend[Any], demand: Demand, now: float) -> bool:
     if is_behind(backend, now):
         return True
     # An engine with fixed slots doesn't queue when its cache runs out: it fails every answer.
-    if backend.sequences < backend.floor and not backend.capacity.slots:
+    if backend.context < backend.floor and not backend.capacity.slots:
         return False
     is_tight = kv_shortage(backend, demand, 0) > 0
     return is_tight and kv_shortage(backend, demand, backend.match(demand)) > 0
@@ -93,7 +94,7 @@ def is_behind(backend: Backend[Any], now: float) -> bool:
     if backend.backlog(now) <= enough:
         return False
     # A stream with no first token yet is seen to wait. Of the rest, we only believe it.
-    if backend.sequences < backend.floor and not next(iter(backend.prefilling)).demand.streams:
+    if backend.context < backend.floor and not next(iter(backend.prefilling)).demand.streams:
         return False
     done = (now - backend.prefill_since) * max(backend.pace, _SLOWEST_PACE)
     return backend.queued_work - done > enough
@@ -105,20 +106,29 @@ def note_load(backend: Backend[Any], now: float, *, running: int, waiting: int, 
     foreign = max(running + waiting - ours, 0)
     backend.foreign = min(foreign, (backend.foreign + foreign + 1) // 2)
 
-    at_work = max(running, backend.sequences - waiting)
+    at_work = max(running, backend.sequences - waiting, 1)
     # Quick requests need their successors at hand, or each step would be half empty.
     turnover = backend.finished * RECOUNT / max(now - backend.counted_at, RECOUNT)
+    backend.counted_at, backend.finished, backend.is_awaited = now, 0, False
+
+    queued = backend.newest(waiting)
+    has_queue = queued and now - queued[-1].began > _STANDING
+    growth = turnover + (0 if has_queue else 2 + at_work / 4)
+    context_at_work = backend.context - sum(lease.booked for lease in queued)
+    backend.floor = context_at_work * (1 + growth / at_work)
+
     slack = max(8, at_work / 4, turnover)
     if waiting > slack / 2:
-        backend.floor, backend.ceiling = at_work + turnover, at_work + slack
-        backend.full_at = at_work
+        backend.ceiling, backend.full_at = at_work + slack, at_work
     else:
-        backend.floor = at_work + turnover + (1 + at_work / 4) * (waiting <= at_work / 8)
         backend.ceiling = max(_FIRST_CEILING * backend.replicas, 2 * backend.sequences)
         backend.full_at = max(backend.full_at, at_work) if waiting else math.inf
-    if not (backend.capacity.slots or backend.replicas > 1):  # those read many prompts at once
-        backend.end_unseen_prefills(max(waiting, backend.sequences - running), now)
-    backend.counted_at, backend.finished, backend.is_awaited = now, 0, False
+
+    # An engine reads its prompts in order, but slots and a box's replicas read many at once.
+    if not backend.capacity.slots and backend.replicas == 1:
+        unread = set(backend.newest(max(waiting, backend.sequences - running) + 1))
+        for lease in [x for x in backend.prefilling if not (x.demand.streams or x in unread)]:
+            lease.end_prefill(now)
 
 
 def note_kv_use(backend: Backend[Any], share: float) -> None:

@@ -49,8 +49,8 @@ class Backend(Generic[Target]):
     joined: float = 0.0
     turn: float = 0.0  # the lowest wins a tie
 
-    leases: set[Lease[Target]] = field(default_factory=set)
-    prefilling: dict[Lease[Target], None] = field(default_factory=dict)  # oldest first
+    leases: dict[Lease[Target], None] = field(default_factory=dict)  # oldest first
+    prefilling: dict[Lease[Target], None] = field(default_factory=dict)
     prefill_since: float = 0.0  # when the oldest one's turn came
     queued_work: int = 0
     promised_work: int = 0  # of the waiting requests that are ahead in the queue
@@ -65,9 +65,9 @@ class Backend(Generic[Target]):
 
     probationer: Lease[Target] | None = None
     foreign: int = 0  # sequences that other clients have put on it
-    # In sequences, from the engine's own counts: see `admission.note_load`.
-    floor: float = math.inf
-    ceiling: float = math.inf
+    # From the engine's own counts: see `admission.note_load`.
+    floor: float = math.inf  # of `context`
+    ceiling: float = math.inf  # of `sequences`
     full_at: float = math.inf  # its batch, while it has a queue of its own
     overcount: float = 1.0  # the context that we have booked, over what its cache really holds
     is_awaited: bool = False  # whether a request has been held back from it since those counts
@@ -123,12 +123,15 @@ class Backend(Generic[Target]):
         capacity = self.kv_tokens or _ASSUMED_KV_TOKENS
         self.cache.add(demand.blocks, demand.tokens_per_byte, capacity)
 
-    def end_unseen_prefills(self, unread: int, now: float) -> None:
-        """Only the newest `unread` sequences, and one prompt before them, can be left to read."""
-        for lease in reversed(list(self.prefilling)):
-            if unread < 0 and not lease.demand.streams:
-                lease.end_prefill(now)
-            unread -= lease.demand.sequences
+    def newest(self, sequences: int) -> list[Lease[Target]]:
+        """The latest leases that make up so many sequences, the very latest first."""
+        found = []
+        for lease in reversed(self.leases):
+            if sequences <= 0:
+                break
+            found.append(lease)
+            sequences -= lease.demand.sequences
+        return found
 
     def backlog(self, now: float) -> float:
         """The prefill work that is left. An unstreamed reply's is released by the clock."""
@@ -158,7 +161,7 @@ class Lease(Generic[Target]):
         self._shared = self.cached_tokens if backend.anchors[self._anchor] else 0
         # An unstreamed answer grows unseen, so its mean length is booked from the start.
         unseen = 0 if demand.streams else demand.answers * demand.answer_tokens // 2
-        self._booked = demand.prompt_tokens + unseen
+        self.booked = demand.prompt_tokens + unseen
         self.began = now
         self._prefilled_before = backend.prefilled
         self._context_before = backend.context
@@ -168,7 +171,7 @@ class Lease(Generic[Target]):
             backend.prefill_since = now
         if demand.probation:
             backend.probationer = self
-        backend.leases.add(self)
+        backend.leases[self] = None
         backend.prefilling[self] = None
         backend.queued_work += self.work
         self._book(+1)
@@ -235,7 +238,7 @@ class Lease(Generic[Target]):
             backend.last_progress = now
         if backend.probationer is self:
             backend.probationer = None
-        backend.leases.remove(self)
+        del backend.leases[self]
         self._is_open, self.on_revoke = False, None
         backend.context -= self.generated
         self._book(-1)
@@ -263,7 +266,7 @@ class Lease(Generic[Target]):
     def _book(self, sign: int) -> None:
         backend, demand = self.backend, self.demand
         backend.sequences += sign * demand.sequences
-        backend.context += sign * self._booked
+        backend.context += sign * self.booked
         backend.shared_context += sign * self._shared
         allowed = demand.max_tokens or demand.answer_tokens
         backend.raw_tokens += sign * (demand.prompt_tokens + demand.answers * allowed)

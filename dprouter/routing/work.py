@@ -9,10 +9,11 @@ from __future__ import annotations
 STEP = 200  # a decoding step, which reads all the weights
 CONTEXT = 0.0016  # attending to one token of context, in each step
 _ATTENTION_DOUBLES_AT = 25_000  # tokens into a prompt, where a token costs twice as much
+_DEEPEST = 200_000  # or the square would blow up an estimate that is already too high
 
 
 def prefill_work(prompt_tokens: int, cached_tokens: float, prompts: int = 1) -> int:
-    mean_position = (prompt_tokens + cached_tokens) / 2 / prompts
+    mean_position = min((prompt_tokens + cached_tokens) / 2 / prompts, _DEEPEST)
     return int((prompt_tokens - cached_tokens) * (1 + mean_position / _ATTENTION_DOUBLES_AT)) + 1
 
 
