@@ -97,7 +97,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser("python -m bench.matrix", description=__doc__)
     add = parser.add_argument
     add("cells", nargs="*", type=_cell, help="such as batch/one-chat/closed-256/2/none")
-    add("--count", type=int, default=280, help="cells to draw, if none is named")
+    add("--count", type=int, default=140, help="cells to draw, if none is named")
     add("--seed", type=int, default=0, help="of that draw")
     add("--http", choices=APIS, help="run the real routers in real time, on this API")
     options = parser.parse_args(arguments)

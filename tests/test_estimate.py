@@ -11,7 +11,12 @@ from dprouter.gateway.bodies.body import Body
 from dprouter.gateway.bodies.prompt import read_prompt
 from dprouter.routing.estimate import Estimator
 
-FIELDS = [("tools", "system", "messages"), ("prompt",), ("input", "messages")]
+FIELDS = [
+    ("tools", "system", "messages"),
+    ("prompt",),
+    ("input", "messages"),
+    ("query", "documents"),
+]
 
 
 def read(request, **style):
@@ -57,6 +62,8 @@ def test_token_ids_count_exactly_and_batches_add_up(field, style):
 @given(st.lists(st.text('\\",[]a1中'), min_size=1))
 def test_each_string_of_a_batch_is_one_sequence(strings):
     assert read({"input": strings}).sequences == len(strings)
+    assert read({"query": "q", "documents": strings}).sequences == len(strings)
+    assert read({"documents": [{"text": text} for text in strings]}).sequences == len(strings)
     assert read({"input": strings[0]}).sequences == 1
 
 

@@ -68,6 +68,9 @@ def read_prompt(body: Body, fields: Sequence[str]) -> Prompt:
             sequences = 1 if batch.lastgroup == "ids" else text.count(b"[") - 1
             return Prompt(text, Measure(token_ids=text.count(b",") + 1), sequences)
         sequences = _count_strings(text)
+    elif documents := parts.get("documents"):  # each is scored as a prompt of its own
+        are_strings = (batch := _BATCH.match(documents)) and batch.lastgroup == "strings"
+        sequences = _count_strings(documents) if are_strings else max(documents.count(b"{"), 1)
 
     text, payloads = _digest_media(text, tool_bytes)
     content = text[tool_bytes:]
