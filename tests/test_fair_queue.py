@@ -57,7 +57,7 @@ def test_short_requests_pass_a_long_one_but_only_for_a_while():
     assert 2 < order.index(long) < 8
 
 
-def test_a_refused_request_costs_its_tenant_nothing():
+def test_a_refused_request_costs_its_tenant_little():
     pool, leases = one_slot(), []
     absurd = Demand(100, 100, answers=1000, tenant=Tenant("a"))
     a, b = Demand(100, 100, tenant=Tenant("a")), Demand(100, 100, tenant=Tenant("b"))
@@ -65,6 +65,20 @@ def test_a_refused_request_costs_its_tenant_nothing():
         pool.enqueue(Ticket(demand, leases.append), NOW)
     order = serve_all(pool, leases, lambda demand: Used(0 if demand is absurd else 200))
     assert order[:20].count(a) == pytest.approx(10, abs=1)
+
+
+def test_requests_that_use_nothing_do_not_pass_others_for_ever():
+    pool, leases = one_slot(), []
+    a, b = Demand(100, 100, tenant=Tenant("a")), Demand(900, 100, tenant=Tenant("b"))
+    for demand in [*[a] * 100, b]:
+        pool.enqueue(Ticket(demand, leases.append), NOW)
+    assert serve_all(pool, leases, lambda demand: Used()).index(b) < 12
+
+
+@pytest.mark.parametrize("lane", [{"avoid": [None]}, {"restriction": "adapter"}])
+def test_a_larger_request_in_another_lane_keeps_its_place(lane):
+    larger, short = Demand(300, 100, **lane), Demand(100, 100)
+    assert served_order([short], [larger], *[[short]] * 20).index(larger) == 1
 
 
 def test_long_answers_are_paid_for_whatever_was_expected():

@@ -81,6 +81,30 @@ def test_a_hold_is_bounded_by_the_prompts_size_and_the_queues_timeout():
     assert Fleet().play(*TWO).wait_of(prompt("new", 80_000), *TWO, timeout=30) < 20
 
 
+def test_prompts_that_fit_nowhere_hide_none_that_fits():
+    fleet = Fleet().play(TWO[0])
+    for seed in range(100):
+        fleet.pool.enqueue(Ticket(prompt(seed, 80_000), None), fleet.now - 10)
+    assert fleet.wait_of(prompt("fits", 30_000), TWO[0]) == 1
+
+
+def test_a_long_prompt_that_fits_gets_the_next_slot():
+    fleet, leases = Fleet().play(TWO[0]), []
+    fleet.pool.backends[0].capacity = Capacity(kv_tokens=100_000, max_concurrency=1)
+    urgent = prompt("urgent", 40_000, tenant=Tenant("chat", 1024))
+    for demand in [*[Demand(100, 100)] * 10, urgent]:
+        fleet.pool.enqueue(Ticket(demand, leases.append), fleet.now)
+        fleet.pool.dispatch(fleet.now)
+    fleet.pool.release(leases[0], fleet.now)
+    assert leases[1].demand is urgent
+
+
+def test_a_short_request_with_a_sessions_name_leaves_its_reservation():
+    fleet = Fleet().play(*(prompt(name, 40_000, session=name) for name in "ab"))
+    assert fleet.turn(prompt("a title for it", 300, session="a"))
+    assert not fleet.turn(prompt("new", 40_000))
+
+
 def test_shared_tools_are_reserved_once():
     fleet = Fleet().play(*(prompt(seed, 25_000, TOOLS) for seed in range(4)))
     assert fleet.turn(prompt("fifth", 25_000, TOOLS))

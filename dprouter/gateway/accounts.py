@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import math
 
 from dprouter.fleet.endpoint import Endpoint
-from dprouter.gateway.call import MAX_ANSWER, Call
+from dprouter.gateway.call import Call
 from dprouter.gateway.streams.shapes import Usage
 from dprouter.routing.demand import Used
 from dprouter.routing.ledger import Lease
@@ -13,6 +14,7 @@ from dprouter.telemetry.meters import Meters
 from dprouter.telemetry.trace import CLIENT_LEFT
 
 _NONSENSE = 100  # times the estimate
+_FASTEST = 2000  # tokens a second, in one answer
 
 
 def settle(
@@ -37,14 +39,16 @@ def settle(
     elif ran and (lease.generated or status in (200, CLIENT_LEFT)):
         prompt, answer = lease.demand.prompt_tokens + carried, lease.generated
     # Routing is spared counts that can't be true, as it would remember them.
-    longest = min(call.max_tokens or MAX_ANSWER, lease.backend.capacity.context or MAX_ANSWER)
+    now, estimate = asyncio.get_running_loop().time(), lease.demand.prompt_tokens
+    is_plausible = estimate / _NONSENSE < prompt < estimate * _NONSENSE
+    longest = min(call.max_tokens or math.inf, _FASTEST * (1 + now - lease.began))
     used = Used(
-        prompt if prompt < _NONSENSE * lease.demand.prompt_tokens else lease.demand.prompt_tokens,
-        min(answer, call.choices * longest),
+        prompt if is_plausible or not (ran and usage) else estimate,
+        int(min(answer, call.choices * longest)),
         cached,
         is_whole=ran and status == 200,
     )
-    call.pool.release(lease, asyncio.get_running_loop().time(), used)
+    call.pool.release(lease, now, used)
 
     replica, trace = meters.replicas[lease.backend.id], call.trace
     replica.attempts[status] += 1

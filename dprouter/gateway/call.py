@@ -23,7 +23,7 @@ from dprouter.telemetry.trace import Trace
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 # The engine refuses absurd figures. These only keep them out of the ledger.
 _MAX_N = 1024
-MAX_ANSWER = 2**20
+_MAX_ANSWER = 2**20
 _RAW_FIELDS = dict[str, msgspec.Raw]
 
 
@@ -56,7 +56,7 @@ class Call:
         self.wants_usage = bool(self.stream_options.get("include_usage")) or not route.is_completion
         self.choices = prompt.sequences * _clamp(body.get("n", int) or 1, 1, _MAX_N)
         limits = (body.get(name, int) for name in _LIMITS if name in body.fields)
-        self.max_tokens = _clamp(next(filter(None, limits), 0), 0, MAX_ANSWER)
+        self.max_tokens = _clamp(next(filter(None, limits), 0), 0, _MAX_ANSWER)
 
     @property
     def stops(self) -> list[str]:

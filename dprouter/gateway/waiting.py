@@ -85,7 +85,8 @@ class WaitingRoom:
 
     def _shed(self, newcomer: _Waiter) -> None:
         bounds, demand = self._fleet.config.queue, newcomer.ticket.demand
-        if demand.size > bounds.max_bytes and not demand.avoid:  # no shedding would make room
+        could_fit = self._occupancy.size_above(demand.tenant) + demand.size <= bounds.max_bytes
+        if not (could_fit or demand.avoid):
             self._turn_away(newcomer)
         while waiter := self._occupancy.to_shed(bounds.max_requests, bounds.max_bytes):
             self._turn_away(waiter)

@@ -61,7 +61,7 @@ class Pool(Generic[Target]):
             return None
         candidates = self._candidates(demand)
         if self._longest_hold(demand):
-            candidates = [b for b in candidates if self.sessions.fits(demand, b, now)]
+            candidates = list(filter(self._has_slot, self._where_it_fits(demand, now)))
         best = self.policy(demand, candidates, now) if candidates else None
         if best is None or self._must_wait(best, demand, now):
             return None
@@ -78,7 +78,7 @@ class Pool(Generic[Target]):
             self._held[ticket] = arrived + hold
         context = admission.context_needed(demand, self.backends)
         avoid = frozenset(demand.avoid)
-        ticket.lane = Lane(demand.restriction, demand.probation, avoid, context, is_held=hold > 0)
+        ticket.lane = Lane(demand.restriction, demand.probation, avoid, context)
         self.queue.add(ticket, arrived + handicap)
 
     def withdraw(self, ticket: Ticket[Target]) -> None:
@@ -91,7 +91,12 @@ class Pool(Generic[Target]):
         is_too_soon = len(self.backends) > _SMALL_FLEET and now - self._dispatched < TICK / 2
         if self.queue.count and not is_too_soon:
             self._dispatched = now
-            for ticket, lease in self._serve_queue(now, self._review_holds(now)):
+            if now - self._holds_reviewed > _REVIEW_INTERVAL:
+                self._review_holds(now)
+            served, misfits = self._serve_queue(now)
+            for ticket in misfits:
+                self._park(ticket, True)
+            for ticket, lease in served:
                 self.queue.charge(ticket.demand)
                 self.withdraw(ticket)
                 ticket.on_lease(lease)
@@ -133,21 +138,31 @@ class Pool(Generic[Target]):
         """A retry has had its turn."""
         return 0.0 if demand.avoid else self.sessions.longest_hold(demand, self.backends)
 
-    def _review_holds(self, now: float) -> bool:
-        """If it is time for a look at the held requests, let those go that have waited enough."""
-        if now - self._holds_reviewed < _REVIEW_INTERVAL:
-            return False
+    def _review_holds(self, now: float) -> None:
+        """End the holds that have run out, and give the next few parked requests another look."""
         self._holds_reviewed = now
         for ticket in [ticket for ticket, until in self._held.items() if until <= now]:
-            self.withdraw(ticket)
-            ticket.lane = ticket.lane._replace(is_held=False)
-            self.queue.add(ticket, ticket.place[0])
-        return True
+            del self._held[ticket]
+            self._park(ticket, False)
+        for ticket in [ticket for ticket in self._held if ticket.lane.is_parked][:_LOOK_AHEAD]:
+            self._held[ticket] = self._held.pop(ticket)  # to the back
+            self._park(ticket, not self._where_it_fits(ticket.demand, now))
+
+    def _park(self, ticket: Ticket[Target], is_parked: bool) -> None:
+        self.queue.change_lane(ticket, ticket.lane._replace(is_parked=is_parked))
+
+    def _where_it_fits(self, demand: Demand, now: float) -> list[Backend[Target]]:
+        able = admission.able(demand, self.backends)
+        return [backend for backend in able if self.sessions.fits(demand, backend, now)]
 
     def _serve_queue(
-        self, now: float, with_held: bool
-    ) -> list[tuple[Ticket[Target], Lease[Target]]]:
-        """A request that has to wait keeps those behind it off the backend that it waits for."""
+        self, now: float
+    ) -> tuple[list[tuple[Ticket[Target], Lease[Target]]], list[Ticket[Target]]]:
+        """Return those that get a lease, and the held ones that fit nowhere.
+
+        A request that has to wait keeps those behind it off the backend that it waits for.
+        """
+        misfits = []
         open_to_others = {backend for backend in self.backends if self._is_open(backend, now)}
         served, look_ahead = [], max(_LOOK_AHEAD, len(self.backends))
         passed: Counter[Lane] = Counter()
@@ -156,12 +171,15 @@ class Pool(Generic[Target]):
             if not open_to_others:
                 break
             demand, lane = ticket.demand, ticket.lane
-            candidates = self._candidates(demand) if with_held or not lane.is_held else []
+            candidates = [] if lane.is_parked else self._candidates(demand)
             if open_to_others.isdisjoint(candidates):
                 closed.add(lane)
                 continue
-            if lane.is_held:
-                candidates = [b for b in candidates if self.sessions.fits(demand, b, now)]
+            if ticket in self._held:
+                if not (fitting := self._where_it_fits(demand, now)):
+                    misfits.append(ticket)
+                    continue
+                candidates = list(filter(self._has_slot, fitting))
             if candidates:
                 best = self.policy(demand, candidates, now)
                 if best in open_to_others and not self._must_wait(best, demand, now):
@@ -176,7 +194,7 @@ class Pool(Generic[Target]):
                 closed.add(lane)
         for backend in self.backends:
             backend.promised_work = 0
-        return served
+        return served, misfits
 
     def _lease(self, backend: Backend[Target], demand: Demand, now: float) -> Lease[Target]:
         # A box's turn comes round once for each of its replicas. None saves up more than one.

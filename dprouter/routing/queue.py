@@ -22,6 +22,7 @@ from dprouter.routing.demand import Demand
 from dprouter.routing.ledger import Lease, Target
 
 _Turn = tuple[float, tuple[float, int]]  # the tenant's tokens once it is served, and its place
+_LEAST_CHARGE = 100  # tokens
 _place = attrgetter("place")
 _turn = attrgetter("turn")
 
@@ -33,7 +34,7 @@ class Lane(NamedTuple):
     probation: bool = False
     avoid: frozenset[object] = frozenset()
     context: float = 0
-    is_held: bool = False  # for the sake of sessions
+    is_parked: bool = False  # it is held for the sake of sessions, and last fitted nowhere
 
 
 @dataclass(eq=False, slots=True)
@@ -76,7 +77,7 @@ class FairQueue(Generic[Target]):
         line = account.lines.setdefault(ticket.lane, _Line())
         bisect.insort(line.tickets, ticket, key=_place)
         self._tickets.add(ticket)
-        self._reorder(account, ticket.lane)
+        self._reorder(account)
 
     def remove(self, ticket: Ticket[Target]) -> None:
         """Take a ticket out, if it is still here."""
@@ -85,7 +86,13 @@ class FairQueue(Generic[Target]):
             account = self._account(ticket.demand)
             tickets = account.lines[ticket.lane].tickets
             del tickets[bisect.bisect_left(tickets, ticket.place, key=_place)]
-            self._reorder(account, ticket.lane)
+            self._reorder(account)
+
+    def change_lane(self, ticket: Ticket[Target], lane: Lane) -> None:
+        if lane != ticket.lane:
+            self.remove(ticket)
+            ticket.lane = lane
+            self.add(ticket, ticket.place[0])
 
     def charge(self, demand: Demand) -> None:
         """Count a request that is being served, whether or not it had to wait."""
@@ -96,6 +103,8 @@ class FairQueue(Generic[Target]):
     def settle(self, demand: Demand, used_tokens: int) -> None:
         """Put what a request really used in place of what it was charged."""
         account = self._accounts[demand.tenant.name]
+        # Nothing is free, or a stream of refused requests would pass everyone else for ever.
+        used_tokens = max(used_tokens, min(demand.tokens, _LEAST_CHARGE))
         self._move(account, (used_tokens - demand.tokens) / demand.tenant.weight)
 
     def in_order(self, closed: Container[Lane]) -> Iterator[Ticket[Target]]:
@@ -111,7 +120,7 @@ class FairQueue(Generic[Target]):
             if position == 0 and rank + 1 < len(lines):
                 heapq.heappush(heap, (lines[rank + 1].turn, lines, rank + 1, 0))
             if position + 1 < len(tickets):
-                later = _turn_of(tickets[position + 1], after=turn[0])
+                later = turn[0] + _cost(tickets[position + 1]), tickets[position + 1].place
                 heapq.heappush(heap, (later, lines, rank, position + 1))
 
     def _account(self, demand: Demand) -> _Account[Target]:
@@ -122,25 +131,27 @@ class FairQueue(Generic[Target]):
 
     def _move(self, account: _Account[Target], by: float) -> None:
         account.served = max(account.served + by, self._floor)
-        for lane in list(account.lines):
-            self._reorder(account, lane)
+        self._reorder(account)
 
-    def _reorder(self, account: _Account[Target], lane: Lane) -> None:
-        line, lines = account.lines[lane], self._lanes.setdefault(lane, [])
-        at = bisect.bisect_left(lines, line.turn, key=_turn)
-        if lines[at : at + 1] == [line]:
-            del lines[at]
-        if line.tickets:
-            line.turn = _turn_of(line.tickets[0], after=account.served)
-            bisect.insort(lines, line, key=_turn)
-        else:
-            del account.lines[lane]
-            if not lines:
-                del self._lanes[lane]
+    def _reorder(self, account: _Account[Target]) -> None:
+        """A tenant's lines tie, so that a ticket's place counts between its lanes too."""
+        firsts = [line.tickets[0] for line in account.lines.values() if line.tickets]
+        tokens = account.served + min(map(_cost, firsts), default=0)
+        for lane, line in list(account.lines.items()):
+            lines = self._lanes.setdefault(lane, [])
+            at = bisect.bisect_left(lines, line.turn, key=_turn)
+            if lines[at : at + 1] == [line]:
+                del lines[at]
+            if line.tickets:
+                line.turn = tokens, line.tickets[0].place
+                bisect.insort(lines, line, key=_turn)
+            else:
+                del account.lines[lane]
+                if not lines:
+                    del self._lanes[lane]
 
 
-def _turn_of(ticket: Ticket[Target], after: float) -> _Turn:
+def _cost(ticket: Ticket[Target]) -> float:
     # One answer only, or an absurd `n` would block its line long before an engine refused it.
     demand = ticket.demand
-    tokens = demand.prompt_tokens + demand.answer_tokens
-    return after + tokens / demand.tenant.weight, ticket.place
+    return (demand.prompt_tokens + demand.answer_tokens) / demand.tenant.weight

@@ -71,14 +71,14 @@ class Sessions:
     def arrive(self, demand: Demand, now: float) -> None:
         """Note that a session is back, if this is its next turn."""
         self._expire(now)
-        if last := self._last_turn(demand):
+        if _is_long(demand) and (last := self._last_turn(demand)):
             if last.pause is None and last.ended is not None:
                 last.pause = now - last.ended
             demand.home = last.backend if last.is_cached else None
 
     def longest_hold(self, demand: Demand, backends: Iterable[Backend[Any]]) -> float:
         """For how many seconds it may go only where it `fits`."""
-        if not (_is_long(demand) and any(map(_come_back, self._returns.values()))):
+        if not (_is_long(demand) and self._are_reserved):
             return 0.0
         holds = (
             min(
@@ -102,13 +102,13 @@ class Sessions:
         return reserved + needed <= _FILL * kv_tokens or not _excess(demand, backend)
 
     def lease(self, backend: Backend[Any], demand: Demand, now: float) -> Lease[Any]:
-        if last := self._last_turn(demand):
-            self._forget(last)
         if not _is_long(demand):
             return Lease(backend, demand, now)
+        if last := self._last_turn(demand):
+            self._forget(last)
         turns = self._turns[backend]
         for turn in turns:
-            if turn.ended is None:  # an engine evicts nothing that is in use
+            if turn.ended is None and self._are_reserved:  # an engine evicts nothing that is in use
                 backend.remember(turn.demand)
         lease = Lease(backend, demand, now)
         if len(turns) < _MAX_TURNS * backend.replicas:
@@ -129,6 +129,10 @@ class Sessions:
         self._paused.append(turn)
         self._by_key |= dict.fromkeys(turn.keys, turn)
         self._totals.clear()
+
+    @property
+    def _are_reserved(self) -> bool:
+        return any(map(_come_back, self._returns.values()))
 
     def _reserved(self, backend: Backend[Any], weight: float) -> tuple[list[_Turn], float]:
         """The turns that a request of that weight must not evict, and their tokens."""

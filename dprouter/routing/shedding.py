@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -27,10 +28,12 @@ class Occupancy(Generic[Waiter]):
         self.count = self.size = 0
         self._shares: dict[Tenant, _Share[Waiter]] = {}
         self._rankings: tuple[list[_Rank], list[_Rank]] = ([], [])
+        self._size_by_weight: Counter[float] = Counter()
         self._changes = itertools.count()
 
     def add(self, waiter: Waiter, demand: Demand) -> None:
         self.count, self.size = self.count + 1, self.size + demand.size
+        self._size_by_weight[demand.tenant.weight] += demand.size
         if not demand.avoid:  # a request that was let in once is not turned away
             share = self._shares.setdefault(demand.tenant, _Share())
             share.waiters[waiter] = None
@@ -39,11 +42,16 @@ class Occupancy(Generic[Waiter]):
 
     def remove(self, waiter: Waiter, demand: Demand) -> None:
         self.count, self.size = self.count - 1, self.size - demand.size
+        self._size_by_weight[demand.tenant.weight] -= demand.size
         if not demand.avoid:
             share = self._shares[demand.tenant]
             del share.waiters[waiter]
             share.size -= demand.size
             self._rank(demand.tenant)
+
+    def size_above(self, tenant: Tenant) -> int:
+        """The bytes of higher priorities, which that tenant can't displace."""
+        return sum(size for weight, size in self._size_by_weight.items() if weight > tenant.weight)
 
     def to_shed(self, max_count: int, max_size: int) -> Waiter | None:
         """The next to remove, while a bound is passed. A tenant's size is by that bound."""

@@ -21,6 +21,7 @@ _BATCH = re.compile(rb'\[\s*(?:(?P<ids>\d)|(?P<id_lists>\[)|(?P<strings>"))')
 # Claude Code begins `system` with a line that differs in every request.
 _BILLING_LINE = re.compile(rb'(?s)(.{0,100}?")x-anthropic-billing-header:[^"\\]*')
 _CACHE_CONTROL = re.compile(rb'"cache_control"\s*:\s*(?:\{[^{}]{0,200}\}|null)')
+_MAX_MARKERS = 256  # Anthropic's API allows four
 
 _BASE64_PROBE = re.compile(rb"(?:.{256})*?[A-Za-z0-9+/]{32}", re.DOTALL)
 _DATA_URL = re.compile(rb'(?<!\\)"data:[^",]{0,100};base64,')
@@ -101,15 +102,15 @@ def read_prompt(body: Body, fields: Sequence[str]) -> Prompt:
 
 def _as_rendered(field: str, value: bytes) -> bytes:
     """Drop what changes from turn to turn but never reaches the model."""
-    if field == "system" and (line := _BILLING_LINE.match(value)):
-        value = line[1] + value[line.end() :]
-    pieces = _CACHE_CONTROL.split(value)
+    pieces = _CACHE_CONTROL.split(value, _MAX_MARKERS)
     for at in range(1, len(pieces)):  # one comma goes with each marker
         if (before := pieces[at - 1].rstrip()).endswith(b","):
             pieces[at - 1] = before[:-1]
         else:
             pieces[at] = pieces[at].lstrip(b", \t\r\n")
-    return b"".join(pieces)
+    value = b"".join(pieces)
+    line = field == "system" and _BILLING_LINE.match(value)
+    return line[1] + value[line.end() :] if line else value
 
 
 def _count_strings(text: bytes) -> int:
