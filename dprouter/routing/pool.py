@@ -162,7 +162,8 @@ class Pool(Generic[Target]):
 
         A request that has to wait keeps those behind it off the backend that it waits for.
         """
-        misfits = []
+        misfits: list[Ticket[Target]] = []
+        spoken_for = set()  # backends whose spare cache an earlier held request waits for
         open_to_others = {backend for backend in self.backends if self._is_open(backend, now)}
         served, look_ahead = [], max(_LOOK_AHEAD, len(self.backends))
         passed: Counter[Lane] = Counter()
@@ -176,7 +177,8 @@ class Pool(Generic[Target]):
                 closed.add(lane)
                 continue
             if ticket in self._held:
-                if not (fitting := self._where_it_fits(demand, now)):
+                fitting = [b for b in self._where_it_fits(demand, now) if b not in spoken_for]
+                if not fitting:
                     misfits.append(ticket)
                     continue
                 candidates = list(filter(self._has_slot, fitting))
@@ -189,6 +191,7 @@ class Pool(Generic[Target]):
                     continue
                 best.promised_work += demand.work(best.match(demand))
                 open_to_others.discard(best)
+                spoken_for |= {best} if ticket in self._held else set()
             passed[lane] += 1
             if passed[lane] == look_ahead:
                 closed.add(lane)
