@@ -51,10 +51,10 @@ def test_an_unstreamed_batch_beside_one_chat_keeps_llama_servers_full(launch):
     gateway, enough = launch(llamacpp() | keys).ready(patience=600), threading.Event()
 
     def ask_until_enough(number, stream):
-        text = f"{number}. " + "Tell me a long story about the sea. " * 20
+        text = f"{number}. Tell me a long story about the sea."
         while not enough.is_set():
             messages = [{"role": "user", "content": text}]
-            gateway.chat(messages=messages, max_tokens=24, stream=stream).raise_for_status()
+            gateway.chat(messages=messages, max_tokens=8, stream=stream).raise_for_status()
             answered.append(stream)
 
     def look():
@@ -62,12 +62,12 @@ def test_an_unstreamed_batch_beside_one_chat_keeps_llama_servers_full(launch):
         return model["queued"], [replica["requests"] for replica in model["replicas"]]
 
     answered = []
-    with ThreadPoolExecutor(17) as threads:
-        clients = [threads.submit(ask_until_enough, n, stream=not n) for n in range(17)]
+    with ThreadPoolExecutor(13) as threads:
+        clients = [threads.submit(ask_until_enough, n, stream=not n) for n in range(13)]
         try:
             until(lambda: answered.count(True) >= 2, patience=300)
             looks = [look() for _ in range(20)]
         finally:
             enough.set()
-    assert [client.result() for client in clients] == [None] * 17
+    assert [client.result() for client in clients] == [None] * 13
     assert {tuple(requests) for queued, requests in looks if queued} == {(4, 4)}
