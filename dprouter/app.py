@@ -10,7 +10,7 @@ import os
 import resource
 import secrets
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,12 @@ import uvloop
 
 from dprouter.config import Config
 from dprouter.diagnosis.catalog import reaction_to
-from dprouter.fleet import strays
-from dprouter.fleet.cards import Cards, claimed_elsewhere, lost_cards
-from dprouter.fleet.fleet import Fleet
-from dprouter.fleet.hub.weights import Weights
+from dprouter.engine import orphans
+from dprouter.engine.hub.weights import Weights
+from dprouter.engine.launcher import Launcher
+from dprouter.fleet.claims import claimed_elsewhere, lost_cards
+from dprouter.fleet.controller import Fleet
 from dprouter.fleet.plan import make_plan
-from dprouter.fleet.racing import race
-from dprouter.fleet.reconciler import Reconciler
-from dprouter.fleet.site import Site
 from dprouter.gateway.access import Access
 from dprouter.gateway.admin import AdminApi
 from dprouter.gateway.api import ModelApi
@@ -37,6 +35,7 @@ from dprouter.gateway.relay import Relay
 from dprouter.gpus.inventory import read_inventory
 from dprouter.instance import Instance, claim_state_dir, published
 from dprouter.reload import Reloader
+from dprouter.tasks import keep_running, wait_first
 from dprouter.telemetry.banner import print_example, print_plan
 from dprouter.telemetry.console import console_log
 from dprouter.telemetry.meters import Meters
@@ -53,7 +52,7 @@ def serve(load: Callable[[], Config], path: Path | None) -> int:
     # What start-up made lives for ever, and requests leave few cycles, so collect seldom.
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
-    strays.adopt_orphans()
+    orphans.adopt_orphans()
     with console_log(), claim_state_dir(config.state_dir, path) as state_dir:
         return uvloop.run(_serve(config, load, path, state_dir))
 
@@ -76,31 +75,30 @@ async def _serve(
     signals = _Signals()
     inventory = await read_inventory()
     plan, remarks = make_plan(config, inventory, claimed_elsewhere(inventory.gpus))
-    print_plan(config, plan, remarks + lost_cards(inventory, plan), state_dir)
+    print_plan(config, plan.specs, remarks + lost_cards(inventory, plan.specs), state_dir)
 
     async with contextlib.AsyncExitStack() as stack:
         tls = load_certificate(config)
         listener = stack.enter_context(listen(config))
         url, token = url_of(listener, tls=bool(tls)), secrets.token_urlsafe()
         weights = await stack.enter_async_context(contextlib.aclosing(Weights()))
-        fleet = Fleet(config, Site(state_dir, weights, Cards(inventory)))
-        reconciler, meters, access = Reconciler(fleet), Meters(fleet), Access(config, token)
+        fleet = Fleet(plan, inventory, Launcher(state_dir, weights))
+        stack.push_async_callback(fleet.discovery.aclose)
+        meters, access = Meters(fleet), Access(config, token)
         relay, reloader = (
             Relay(fleet, meters),
-            Reloader(load, fleet, reconciler, access, tls, meters.access_log),
+            Reloader(load, fleet, access, tls, meters.access_log),
         )
-        admin = AdminApi(fleet, relay, meters, access, reconciler.progress, reloader.reload)
+        admin = AdminApi(fleet, relay, meters, access, reloader.reload, reloader.preview)
 
-        def in_background(work: Coroutine[Any, Any, None]) -> None:
-            stack.callback(asyncio.create_task(work).cancel)
+        def in_background(work: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+            stack.callback(asyncio.create_task(keep_running(work, *arguments)).cancel)
 
-        stack.push_async_callback(reconciler.discovery.aclose)
-        reconciler.want(config, plan)
         stack.callback(meters.access_log.close)
-        in_background(meters.sample())
-        in_background(relay.keep_streams_alive())
+        for work in (fleet.keep_time, fleet.watch_cards, meters.sample, relay.keep_streams_alive):
+            in_background(work)
         if inventory.gpus:
-            in_background(fleet.site.monitor.run(fleet.on_xid))
+            in_background(fleet.monitor.run, fleet.on_xid)
         intake = await stack.enter_async_context(contextlib.aclosing(Intake(fleet)))
         front = Front(meters, ModelApi(fleet, relay, access, intake), admin)
         server = Server(front.handle, lambda: fleet.config.limits.read_timeout)
@@ -108,12 +106,11 @@ async def _serve(
         instance = Instance(url, os.getpid(), str(path or ""), str(state_dir), token)
         stack.enter_context(published(instance))
         log.info("Listening on %s", url)
-        in_background(print_example(fleet, url))
+        in_background(print_example, fleet, url)
 
-        hopeless = fleet.until(lambda: fleet.is_hopeless)
-        await race(
-            signals.stop.wait(), hopeless, reloader.on_every(signals.reload), reconciler.run()
-        )
+        hopeless = fleet.until(lambda: fleet.state.is_hopeless)
+        reloading = keep_running(reloader.on_every, signals.reload)
+        await wait_first(signals.stop.wait(), hopeless, reloading)
         return await _shut_down(fleet, relay, server, signals)
 
 
@@ -122,13 +119,13 @@ async def _shut_down(fleet: Fleet, relay: Relay, server: Server, signals: _Signa
         await relay.drain()
         await server.until_sent()
 
-    if hopeless := fleet.is_hopeless:
+    if hopeless := fleet.state.is_hopeless:
         log.error("No replica can start, so there is nothing to serve.")
     else:
         log.info("Stopping when the open requests have ended. Signal again to stop now.")
     # Replicas stay ready: requests that were admitted may be queued, or have to move.
-    await race(drain(), signals.stop_now.wait(), asyncio.sleep(fleet.config.timeouts.drain))
+    await wait_first(drain(), signals.stop_now.wait(), asyncio.sleep(fleet.config.timeouts.drain))
     await relay.close()
-    await race(fleet.stop(), signals.stop_now.wait())
+    await wait_first(fleet.stop(), signals.stop_now.wait())
     log.info("Stopped")
     return int(hopeless)

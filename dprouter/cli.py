@@ -185,12 +185,23 @@ def logs(
 
 
 @app.command()
-def reload(config: ByConfig = None, state_dir: ByStateDir = None, url: ByUrl = None) -> None:
+def reload(
+    config: ByConfig = None,
+    state_dir: ByStateDir = None,
+    url: ByUrl = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would start, stop and restart.")
+    ] = False,
+) -> None:
     """Apply the changed config file, and wait until changed replicas have been replaced."""
     from dprouter.client import ConfigRefused
 
     with _gateway(config, state_dir, url) as gateway, _exit_on(ConfigRefused, code=2):
-        gateway.reload()
+        if dry_run:
+            print(gateway.preview_reload())
+            return
+        for warning in gateway.reload():
+            print(warning, file=sys.stderr)
     print("Reloaded")
 
 

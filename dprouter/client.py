@@ -93,13 +93,23 @@ class Gateway:
             answer = self.ask("GET", f"{path}?cursor={answer['cursor']}")
             yield answer["text"]
 
-    def reload(self) -> None:
-        """Apply the config again, and wait until the changed replicas have been replaced."""
-        number = self.ask("POST", "/admin/reload", timeout=60)["rollout"]
+    def reload(self) -> list[str]:
+        """Apply the config again, wait until that is done, and return the warnings."""
+        answer = self.ask("POST", "/admin/reload", timeout=60)
+        number, warnings = answer["rollout"], answer.get("warnings", [])
         while (rollout := self.status()["rollout"])["finished"] < number:
             time.sleep(_POLL)
         if failure := rollout["failure"]:
-            raise InstanceError(f"The old replicas stay, as a new one failed: {_describe(failure)}")
+            undone = "The reload was undone, apart from its keys, as a replica failed"
+            raise InstanceError(f"{undone}: {_describe(failure)}")
+        superseded = ["A later reload took the place of this one."] * (rollout["finished"] > number)
+        return [*warnings, *superseded]
+
+    def preview_reload(self) -> str:
+        answer = self.ask("POST", "/admin/reload/dry-run", timeout=60)
+        changes = [change for change in answer["changes"] if change["action"] != "keep"]
+        lines = [f"Would {c['action']} {c['replica']} ({c['where']})" for c in changes]
+        return "\n".join([*answer["warnings"], *(lines or ["No replica would change."])])
 
     def ask(self, method: str, path: str, timeout: float | None = 10) -> dict[str, Any]:
         try:
@@ -150,7 +160,7 @@ def wait_until_ready(locator: Locator, timeout: float | None) -> str:
 
 def _raise_if_failed(replicas: list[dict[str, Any]]) -> None:
     for replica in replicas:
-        if replica["state"] == "failed":
+        if replica["state"] == "failed" or replica.get("is_stuck"):
             raise InstanceError(f"{replica['id']} failed: {_describe(replica['last_failure'])}")
 
 

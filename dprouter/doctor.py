@@ -12,13 +12,14 @@ from dprouter.config import Config
 from dprouter.diagnosis import checks
 from dprouter.diagnosis.catalog import finding_for
 from dprouter.diagnosis.finding import Finding, Problem
-from dprouter.fleet.cards import card_findings, claimed_elsewhere, lost_cards
-from dprouter.fleet.hub.fetching import preview_model
-from dprouter.fleet.hub.messages import ModelUnavailable
-from dprouter.fleet.hub.weights import is_on_a_hub
-from dprouter.fleet.launch import make_launch, redacted
-from dprouter.fleet.plan import ReplicaSpec, make_plan
-from dprouter.fleet.preflight import Preflight, subject_of, waived
+from dprouter.engine.hub.fetching import preview_model
+from dprouter.engine.hub.messages import ModelUnavailable
+from dprouter.engine.hub.weights import is_on_a_hub
+from dprouter.engine.launch import make_launch, redacted
+from dprouter.engine.preflight import Preflight, subject_of, waived
+from dprouter.engine.spec import ReplicaSpec
+from dprouter.fleet.claims import card_findings, claimed_elsewhere, lost_cards
+from dprouter.fleet.plan import make_plan
 from dprouter.gateway.http.listener import listen, load_certificate
 from dprouter.gpus.inventory import read_inventory
 from dprouter.instance import running_instances
@@ -53,9 +54,10 @@ async def examine(config: Config, path: Path | None) -> Report:
     inventory = await read_inventory()
     foreign = claimed_elsewhere(inventory.gpus)
     try:
-        plan, remarks = make_plan(config, inventory, foreign)
+        made, remarks = make_plan(config, inventory, foreign)
     except Problem as problem:
         return Report([], [*waived(findings, waive), problem.finding])
+    plan = made.specs
     findings += remarks + lost_cards(inventory, plan)
 
     local = [spec for spec in plan if not spec.url]

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 from dprouter.config import Config, ConfigError, is_loopback
 from dprouter.diagnosis.finding import Problem
-from dprouter.fleet.fleet import Fleet
-from dprouter.fleet.plan import make_plan
-from dprouter.fleet.reconciler import Reconciler
+from dprouter.fleet.controller import Fleet
+from dprouter.fleet.plan import Plan, make_plan
+from dprouter.fleet.reconcile import Change, preview
 from dprouter.gateway.access import Access
 from dprouter.gateway.http.listener import load_certificate
 from dprouter.telemetry.access_log import AccessLog
@@ -27,7 +27,6 @@ class Reloader:
         self,
         load: Callable[[], Config],
         fleet: Fleet,
-        reconciler: Reconciler,
         access: Access,
         tls: ssl.SSLContext | None,
         access_log: AccessLog,
@@ -36,19 +35,29 @@ class Reloader:
         self._access_log = access_log
         self._load = load
         self._fleet = fleet
-        self._reconciler = reconciler
         self._access = access
         self._at_start = fleet.config
         self._one_at_a_time = asyncio.Lock()
 
-    async def reload(self) -> int:
-        """Return the new plan's number. Raise `ConfigError`, and change nothing, if need be."""
+    async def reload(self) -> tuple[int, list[str]]:
+        """Return the new plan's number and warnings, or raise `ConfigError` and change nothing."""
         async with self._one_at_a_time:
             try:
-                return await self._apply(await asyncio.to_thread(self._load))
-            except (ConfigError, Problem, OSError) as error:
+                plan, warnings = await self._plan(self._tls)
+            except ConfigError as error:
                 log.error("Not reloaded: %s", error)
-                raise ConfigError(str(error)) from None
+                raise
+            for warning in warnings:
+                log.warning("%s", warning)
+            log.info("Reloaded the config")
+            self._access.apply(plan.config)
+            self._access_log.close(patience=0)
+            return self._fleet.reload(plan), warnings
+
+    async def preview(self) -> tuple[list[Change], list[str]]:
+        """What a reload would do, and its warnings."""
+        plan, warnings = await self._plan(None)
+        return preview(self._fleet.state, plan), warnings
 
     async def on_every(self, signalled: asyncio.Event) -> None:
         while await signalled.wait():
@@ -56,23 +65,26 @@ class Reloader:
             with contextlib.suppress(ConfigError):
                 await self.reload()
 
-    async def _apply(self, config: Config) -> int:
-        is_open = not config.api_keys and not config.allow_anonymous
-        if is_open and not is_loopback(self._at_start.host):
-            message = (
-                f"is empty, but the gateway listens on {self._at_start.host} until it restarts"
-            )
-            raise config.mistake(("api_keys",), message)
-        plan, remarks = make_plan(config, *await self._fleet.site.cards.as_if_idle())
-        load_certificate(config, self._tls)
+    async def _plan(self, tls: ssl.SSLContext | None) -> tuple[Plan, list[str]]:
+        """A new certificate goes into `tls`, once nothing else can be wrong."""
+        try:
+            config = await asyncio.to_thread(self._load)
+            self._check_that_it_is_closed(config)
+            machine = await self._fleet.idle_machine()
+            plan, remarks = await asyncio.to_thread(make_plan, config, *machine)
+            load_certificate(config, tls)
+        except (Problem, OSError) as error:
+            raise ConfigError(str(error)) from None
+        warnings = list(map(str, remarks))
         if bool(config.tls) != bool(self._tls):
-            log.warning("Turning `tls` on or off takes effect only when dprouter is restarted.")
-        for remark in remarks:
-            log.warning("%s", remark)
+            warnings.append("Turning `tls` on or off takes effect only when dprouter is restarted.")
         for key in _FIXED_AT_START:
             if getattr(config, key) != getattr(self._at_start, key):
-                log.warning("A new `%s` takes effect only when dprouter is restarted.", key)
-        log.info("Reloaded the config")
-        self._access.apply(config)
-        self._access_log.close(patience=0)
-        return self._reconciler.want(config, plan)
+                warnings.append(f"A new `{key}` takes effect only when dprouter is restarted.")
+        return plan, warnings
+
+    def _check_that_it_is_closed(self, config: Config) -> None:
+        host = self._at_start.host
+        if not (config.api_keys or config.allow_anonymous or is_loopback(host)):
+            message = f"is empty, but the gateway listens on {host} until it restarts"
+            raise config.mistake(("api_keys",), message)

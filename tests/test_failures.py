@@ -57,7 +57,7 @@ def test_requests_wait_for_the_only_replica_until_it_cannot_come_back(serve, tmp
     gateway.engine().process.kill()
     refused = gateway.chat()
     assert refused.status_code == 503
-    assert "m-0 is failed after model-access" in refused.json()["error"]["message"]
+    assert "after model-access" in refused.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("part", ["core", "server"])

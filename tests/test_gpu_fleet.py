@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from dprouter.fleet.replica import MAX_CRASHES
+from dprouter.fleet.state import MAX_FAILURES
 from tests.support.gateway import http, is_gone, standin, until
 from tests.support.nvml import GIB, UNKNOWN, FakeNvml
 
@@ -137,7 +137,7 @@ def test_a_waived_check_only_warns(serve, vllm, tmp_path):
         (
             "AssertionError: failed to get the hash of the compiled graph",
             "compile-cache-race",
-            MAX_CRASHES,
+            MAX_FAILURES,
         ),
     ],
 )

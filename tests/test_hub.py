@@ -14,9 +14,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from dprouter.fleet.hub.fetching import fetch_model
-from dprouter.fleet.hub.files import gguf_shards, whole_model
-from dprouter.fleet.hub.messages import (
+from dprouter.engine.hub.fetching import fetch_model
+from dprouter.engine.hub.files import gguf_shards, whole_model
+from dprouter.engine.hub.messages import (
     ModelUnavailable,
     Order,
 )
@@ -133,7 +133,7 @@ async def until(condition):
 
 def downloader(parent_pid):
     children = psutil.Process(parent_pid).children()
-    [child] = (each for each in children if "dprouter.fleet.hub.download" in running_command(each))
+    [child] = (each for each in children if "dprouter.engine.hub.download" in running_command(each))
     return child
 
 
@@ -283,7 +283,7 @@ def reported_bytes(caplog, total):
 async def test_the_download_ends_when_the_gateway_is_killed(hub):
     hub.held = "model.safetensors"
     program = (
-        "import asyncio, os; from dprouter.fleet.hub.fetching import fetch_model as fetch;"
+        "import asyncio, os; from dprouter.engine.hub.fetching import fetch_model as fetch;"
         "asyncio.run(fetch('org/m', 'huggingface', 'safetensors', revision=None, env=os.environ))"
     )
     env = hub.env | {"HF_HUB_DOWNLOAD_TIMEOUT": "1000"}

@@ -265,3 +265,15 @@ def test_groups_match_the_wiring_however_cards_are_numbered(seat, size, gpus):
     (slots,) = place(inventory, [Ask(gpus, gpus_per_replica=size)])
     assert len(slots) == 8 // size
     assert all(len({seat[gpu.index] // size for gpu in slot.gpus}) == 1 for slot in slots)
+
+
+def test_fractions_share_a_card_when_that_makes_the_config_fit():
+    asks = (
+        Ask(replicas=3),
+        Ask(replicas=2, gpus_per_replica=2),
+        Ask(replicas=2, memory_fraction=0.2),
+    )
+    singles, pairs, small = masks(machine(8), *asks)
+    assert "-" not in singles + pairs + small
+    assert len(set(small.split())) == 1
+    assert len(set(masks(machine(9), *asks)[2].split())) == 2

@@ -3,8 +3,8 @@
 import pytest
 from aiohttp import web
 
-from dprouter.fleet.hub.fetching import preview_model
-from dprouter.fleet.hub.messages import (
+from dprouter.engine.hub.fetching import preview_model
+from dprouter.engine.hub.messages import (
     ModelUnavailable,
 )
 from tests import test_hub

@@ -8,8 +8,8 @@ from pathlib import Path
 import aiohttp
 import pytest
 
+from dprouter.engine.profile import load_profile
 from dprouter.fleet.load import kv_tokens_in, total
-from dprouter.fleet.profile import load_profile
 from tests.support.gateway import HELLO, standin, until
 
 HELD = {"hold_at": 1}

@@ -143,3 +143,92 @@ def test_a_waiting_replica_does_not_take_the_card_of_one_that_restarts(launch, v
     assert gateway.command("restart", id).returncode == 0
     assert reload(gateway, entry | {"env": {"VERSION": 2}}).returncode == 0
     assert gateway.engine(id)["env"]["VERSION"] == "2"
+
+
+def models(gateway):
+    return {model["id"] for model in gateway.get("/v1/models").json()["data"]}
+
+
+def test_an_added_model_that_cannot_start_undoes_the_whole_reload(serve, tmp_path):
+    (tmp_path / "crash").write_text("vllm: error: unrecognized arguments: --new")
+    gateway = serve(standin(aliases=["old"]))
+    broken = standin("--crash-while", tmp_path / "crash", name="new")
+    failed = reload(gateway, standin(aliases=["young"], env={"VERSION": 2}), broken)
+    assert (failed.returncode, "bad-argument" in failed.stderr) == (1, True)
+    assert models(gateway) == {"m", "old"}
+    assert "VERSION" not in gateway.ready().engine()["env"]
+
+
+def test_reverting_the_file_ends_a_stuck_rollout(serve, tmp_path):
+    gateway = serve(standin(replicas=2))
+    gateway.write_config({"models": [standin("--wait-for", tmp_path / "never", replicas=2)]})
+    gateway.process.send_signal(signal.SIGHUP)
+    until(lambda: "starting" in gateway.states())
+    assert reload(gateway, standin(replicas=2)).returncode == 0
+    assert gateway.states() == ["ready"] * 2
+
+
+def test_a_drained_replica_stays_stopped_through_reloads(serve):
+    gateway = serve(standin(replicas=2))
+    gateway.command("drain", "m-0")
+    assert reload(gateway, standin(replicas=2, env={"VERSION": 2})).returncode == 0
+    assert gateway.states() == ["stopped", "ready"]
+    assert gateway.command("restart", "m-0").returncode == 0
+    assert gateway.engine("m-0")["env"]["VERSION"] == "2"
+
+
+def test_a_waiting_replica_takes_a_card_that_a_reload_frees(launch, vllm, tmp_path):
+    entries = [vllm | {"gpus": [0, 1]}, vllm | {"name": "other", "replicas": 1}]
+    gateway = launch(*entries, options={"env": FakeNvml(tmp_path, 2).env}).listening()
+    until(lambda: gateway.states() == ["ready", "ready", "waiting"])
+    assert reload(gateway, vllm | {"gpus": [0]}, entries[1]).returncode == 0
+    assert gateway.ready().replica("other-0")["gpus"] == [1]
+
+
+def test_with_a_free_card_the_new_replica_starts_before_the_old_one_stops(serve, vllm, tmp_path):
+    entry, gate = vllm | {"replicas": 1}, tmp_path / "gate"
+    gateway = serve(entry, options={"env": FakeNvml(tmp_path, 2).env})
+    before = pids(gateway)
+    with traffic(gateway), ThreadPoolExecutor(1) as thread:
+        rollout = thread.submit(reload, gateway, entry | {"args": ["--wait-for", gate]})
+        (new,) = until(lambda: gateway.get("/admin/status").json()["handovers"])
+        assert (new["gpus"], pids(gateway), gateway.states()) == ([1], before, ["ready"])
+        gate.touch()
+        assert rollout.result().returncode == 0
+    assert [(replica["id"], replica["gpus"]) for replica in gateway.replicas()] == [("m-0", [1])]
+
+
+def test_a_dry_run_says_what_would_change_and_changes_nothing(serve):
+    gateway = serve(standin(), standin(name="kept"), standin(name="old"))
+    before = pids(gateway)
+    assert gateway.command("reload", "--dry-run").stdout == "No replica would change.\n"
+    entries = [standin(env={"VERSION": 2}), standin(name="kept"), standin(name="new")]
+    gateway.write_config({"models": entries, "api_keys": ["new"]})
+    lines = gateway.command("reload", "--dry-run").stdout.splitlines()
+    assert [line.split()[1:3] for line in lines] == [
+        ["restart", "m-0"],
+        ["start", "new-0"],
+        ["stop", "old-0"],
+    ]
+    assert (pids(gateway), gateway.chat().status_code) == (before, 200)
+
+
+def test_keys_outlast_a_rollback_and_guard_the_logs(serve, tmp_path):
+    (tmp_path / "crash").write_text("vllm: error: unrecognized arguments: --new")
+    gateway, broken = serve(standin()), standin("--crash-while", tmp_path / "crash", name="new")
+    assert reload(gateway, standin(), broken, api_keys=["new"]).returncode == 1
+    assert {gateway.get(p).status_code for p in ("/v1/models", "/admin/replicas/m-0/log")} == {401}
+
+
+def test_a_crash_during_a_drain_is_explained(serve):
+    gateway = serve(standin(replicas=2))
+    held = gateway.stream(max_tokens=16, standin={"hold_at": 2})
+    with held as reply, ThreadPoolExecutor(1) as thread:
+        id = reply.headers["x-dprouter-replica"]
+        engine = gateway.engine(id)
+        thread.submit(gateway.command, "drain", id)
+        until(lambda: gateway.replica(id)["state"] == "draining")
+        gateway.engine({"m-0": "m-1", "m-1": "m-0"}[id]).set(released=True)
+        engine.process.kill()
+        assert text_of(events_of(reply.iter_lines())) == answer(HELLO, 16)
+    assert gateway.replica(id)["last_failure"]["cause"] == "killed"

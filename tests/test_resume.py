@@ -78,7 +78,13 @@ def test_the_clients_own_prefill_is_extended(serve, interrupted):
 
 def test_a_stream_survives_death_after_death_of_the_only_replica(serve):
     gateway = serve(standin())
-    with gateway.stream(max_tokens=150, standin={"fault": [60, "dying words"]}) as reply:
+    with gateway.stream(max_tokens=150, standin={"hold_at": 60}) as reply:
+        for count in range(2):
+            until(
+                lambda n=count: gateway.replica()["restarts"] == n and gateway.replica()["requests"]
+            )
+            until(lambda: gateway.engine()["words"] > 60)
+            gateway.engine().process.kill()
         assert text_of(events_of(reply.iter_lines())) == answer(HELLO, 150)
     assert gateway.replica()["restarts"] == 2
 

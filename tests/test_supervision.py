@@ -7,9 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dprouter.fleet.process import MAX_LOG_SIZE
-from dprouter.fleet.replica import MAX_CRASHES
-from dprouter.fleet.states import TRANSITIONS, State
+from dprouter.engine.process import MAX_LOG_SIZE
+from dprouter.fleet.replica import TRANSITIONS, State
+from dprouter.fleet.state import MAX_FAILURES
 from tests.support.gateway import (
     DPROUTER,
     HELLO,
@@ -90,7 +90,7 @@ def test_a_crash_loop_ends_in_failed_while_the_others_serve(launch, tmp_path):
     (tmp_path / "crash").write_text("no luck")
     gateway = launch(standin(), standin("--crash-while", tmp_path / "crash")).listening()
     until(lambda: gateway.states() == ["ready", "failed"])
-    assert gateway.replica("m-1")["restarts"] == MAX_CRASHES - 1
+    assert gateway.replica("m-1")["restarts"] == MAX_FAILURES - 1
     assert gateway.chat().status_code == 200
     waited = gateway.command("wait")
     assert (waited.returncode, waited.stdout) == (1, "")

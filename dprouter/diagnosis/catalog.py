@@ -35,6 +35,7 @@ class Catalog(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     harmless: tuple[str, ...]
     came_up: tuple[str, ...]
     idling: tuple[str, ...]
+    reading: tuple[str, ...]
     nccl_starts: str
     wrappers: tuple[str, ...]
     xid_phrase: str

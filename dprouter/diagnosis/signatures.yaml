@@ -592,6 +592,11 @@ idling:
   - waiting for
   - No available shared memory broadcast
 
+# What an engine logs as it gets through a long prompt.
+reading:
+  - prompt processing
+  - Prefill batch
+
 # The last words of a group that hangs as its GPUs first talk to each other.
 nccl_starts: using nccl==
 

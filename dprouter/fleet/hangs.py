@@ -6,8 +6,8 @@ import asyncio
 
 from dprouter.diagnosis.catalog import finding_for
 from dprouter.diagnosis.finding import Problem
-from dprouter.fleet.probes import Health
-from dprouter.fleet.watch import Watch
+from dprouter.engine.probes import Health
+from dprouter.fleet.health import Watch
 
 # Shares of `timeouts.hang`.
 _PROBE_AFTER = 1 / 6
@@ -15,27 +15,33 @@ _AVOID_AFTER = 1 / 3
 # Tokens a second that a slow engine is given for its prefill, before and after it is measured.
 _UNKNOWN_RATE = 250.0
 _SLOW_RATE = 2000.0
+_LONGEST_PREFILL = 1800.0
+_LONGEST_COMPILE = 600.0
 _LONGEST_UNSEEN_ANSWER = 3600.0
 
 
 class HangWatch(Watch):
     _is_silent = False
+    _compiled_at = float("-inf")
 
     async def run(self) -> None:
         self._alive_at = _now()
         probe: asyncio.Task[None] | None = None
         try:
             while True:
-                patience = self._site.timeouts.hang
-                await asyncio.sleep(min(patience / 12, 1.0 if self._backend.leases else 2.5))
-                silence = self._silence()
+                patience = self._settings.config.timeouts.hang
+                await self._pause(min(patience / 12, 1.0 if self._backend.leases else 2.5))
+                silence = self._silence(patience * _PROBE_AFTER)
                 if silence > patience * _PROBE_AFTER and (probe is None or probe.done()):
                     probe = asyncio.create_task(self._probe())
                 if silence > patience * _AVOID_AFTER:
-                    silence -= self._prefill_allowance()
+                    # One that doesn't even answer health checks is not just reading a prompt.
+                    longest = patience if self._engine.probes.is_late else _LONGEST_PREFILL
+                    silence -= min(self._prefill_allowance(), longest)
                 self._is_silent = silence > patience * _AVOID_AFTER
                 self._doubt("silence", self._is_silent)
-                if silence > patience:
+                is_compiling = self._is_silent and self._is_compiling(patience)
+                if silence > patience + _LONGEST_COMPILE * is_compiling:
                     message = f"The engine made no progress for {patience:g} s."
                     symptom = finding_for("hang", message, "a one-token request got no answer")
                     raise Problem(self._engine.explain(symptom))
@@ -43,27 +49,46 @@ class HangWatch(Watch):
             if probe:
                 probe.cancel()
 
-    def _silence(self) -> float:
+    async def _pause(self, seconds: float) -> None:
+        due = _now() + seconds
+        await asyncio.sleep(seconds)
+        if _now() - due > max(seconds, 1):  # the gateway itself stood still, and heard nothing
+            self._alive_at = _now()
+
+    def _silence(self, doubtful_after: float) -> float:
         backend, now = self._backend, _now()
         has_work = backend.leases or self._engine.probes.is_late
         if not has_work and not self._is_silent:
             self._alive_at = now
         silence = now - max(self._alive_at, backend.last_progress)
-        if silence > self._site.timeouts.hang * _PROBE_AFTER and self._computes_unseen(now):
+        if silence > doubtful_after and self._shows_other_signs(now, silence):
             self._alive_at = now
+            return 0.0
         return silence
 
     async def _probe(self) -> None:
         if await self._engine.probes.one_token(timeout=None) in (Health.WELL, Health.UNKNOWN):
             self._alive_at = _now()
 
-    def _computes_unseen(self, now: float) -> bool:
-        """With no stream and no counter to watch, and a probe that may queue, CPU time must do."""
-        leases = self._backend.leases
-        if self._engine.spec.profile.metrics.progress or any(x.generated for x in leases):
+    def _shows_other_signs(self, now: float, silence: float) -> bool:
+        """A probe may only be queued behind a long prompt, so the log or the CPU has to tell.
+
+        Not the CPU beside a GPU whose tokens we would see: a hung NCCL spins.
+        """
+        engine, leases = self._engine, self._backend.leases
+        if now - max((lease.began for lease in leases), default=0.0) > _LONGEST_UNSEEN_ANSWER:
             return False
-        youngest = max((lease.began for lease in leases), default=0.0)
-        return now - youngest < _LONGEST_UNSEEN_ANSWER and self._engine.is_computing()
+        is_watched = engine.spec.profile.metrics.progress or any(x.generated for x in leases)
+        is_reading = not engine.spec.slot.gpus and not all(x.generated for x in leases)
+        return engine.logs_progress(silence) or (
+            (is_reading or not is_watched) and engine.is_computing()
+        )
+
+    def _is_compiling(self, patience: float) -> bool:
+        """A build runs one compiler after another, with gaps."""
+        if self._engine.is_compiling():
+            self._compiled_at = _now()
+        return _now() - self._compiled_at < patience
 
     def _prefill_allowance(self) -> float:
         backend = self._backend

@@ -9,11 +9,11 @@ import math
 import re
 from typing import Any
 
-from dprouter.fleet.box import box_in
-from dprouter.fleet.plan import ReplicaSpec
-from dprouter.fleet.probes import Probes
-from dprouter.fleet.profile import Gauges
-from dprouter.fleet.watch import Watch
+from dprouter.engine.box import box_in
+from dprouter.engine.probes import Probes
+from dprouter.engine.profile import Gauges
+from dprouter.engine.spec import ReplicaSpec
+from dprouter.fleet.health import Watch
 from dprouter.routing import admission
 from dprouter.routing.ledger import Capacity
 
@@ -70,13 +70,13 @@ class LoadWatch(Watch):
 
     async def _rest(self) -> None:
         """Until the next count is due, which is sooner while requests are held back."""
-        site, backend = self._site, self._backend
-        interval = min(SCRAPE_INTERVAL, site.timeouts.hang / 4)
+        settings, backend = self._settings, self._backend
+        interval = min(SCRAPE_INTERVAL, settings.config.timeouts.hang / 4)
         # Slots need no count. Asked every second, llama-server stops noticing clients that leave.
         may_hurry = backend.floor < math.inf and not backend.capacity.slots
         naps = math.ceil(interval / admission.RECOUNT) if may_hurry else 1
         for _ in range(naps):
-            await asyncio.sleep(interval / naps * site.polling_stretch)
+            await asyncio.sleep(interval / naps * settings.polling_stretch)
             if backend.is_awaited:
                 return
 

@@ -5,82 +5,39 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
 
 from dprouter.config import Config, ModelEntry
-from dprouter.diagnosis.checks.flags import flag_value
 from dprouter.diagnosis.finding import Finding, Problem
-from dprouter.fleet.choice import profile_for
-from dprouter.fleet.profile import Profile
+from dprouter.engine.choice import profile_for
+from dprouter.engine.spec import ReplicaSpec
 from dprouter.gpus.inventory import Gpu, Inventory
 from dprouter.gpus.placement import Ask, PlacementError, Slot, place
 
 KUBERNETES_CLIENT = "kubernetes_asyncio"
-# Keys that say how many replicas there are and how they are used, not what each one runs.
-_LIVE_KEYS = {
-    "gpus",
-    "gpu_groups",
-    "replicas",
-    "urls",
-    "discover",
-    "aliases",
-    "policy",
-    "max_concurrency",
-}
 
 
 @dataclass(frozen=True)
-class ReplicaSpec:
-    id: str
-    entry: ModelEntry
-    profile: Profile
-    slot: Slot = field(default_factory=Slot)
-    url: str | None = None  # of an engine that something else runs
-
-    @property
-    def program(self) -> str:
-        entry = self.entry
-        return entry.command[0] if entry.command else entry.executable or self.profile.program
+class Plan:
+    config: Config
+    specs: list[ReplicaSpec]
+    templates: list[ReplicaSpec]  # one for each entry with `discover`, to which a URL is added
 
     @functools.cached_property
-    def identity(self) -> object:
-        """Equal for two specs if one's engine can serve for the other without a restart."""
-        entry = {name: value for name, value in self.entry if name not in _LIVE_KEYS}
-        cards = "any" if self.slot.floating else [gpu.uuid for gpu in self.slot.gpus]
-        return entry, self.profile, cards, self.url
-
-    @functools.cached_property
-    def weights(self) -> tuple[str, str | None]:
-        """Equal for replicas that can continue each other's answers."""
-        return self.entry.model or self.entry.name, self.revision
-
-    @property
-    def revision(self) -> str | None:
-        return flag_value(self.entry.args, "--revision")
-
-    @property
-    def group_size(self) -> int:
-        """How many GPUs it runs on, or will once some are free."""
-        return self.entry.gpus_per_replica if self.slot.waiting else len(self.slot.gpus)
-
-    @property
-    def where(self) -> str:
-        if self.url:
-            return self.url
-        if self.slot.gpus:
-            return " + ".join(gpu.label for gpu in self.slot.gpus)
-        return "the next free GPU" if self.slot.floating else f"CPU x{len(self.slot.cpus)}"
+    def pinned(self) -> frozenset[str]:
+        """The cards that the config names, which no auto-placed replica may have."""
+        return frozenset(g.uuid for s in self.specs if not s.slot.floating for g in s.slot.gpus)
 
 
 def make_plan(
     config: Config, inventory: Inventory, unavailable: Collection[str] = ()
-) -> tuple[list[ReplicaSpec], list[Finding]]:
-    """Return the replicas, and warnings about them."""
+) -> tuple[Plan, list[Finding]]:
+    """Return the plan, and warnings about it."""
     remarks = []
     try:
         slots = _place(config, inventory, unavailable)
@@ -101,6 +58,7 @@ def make_plan(
         return f"{stem}-{counts[stem] - 1}"
 
     plan: list[ReplicaSpec] = []
+    templates = []
     for number, entry in enumerate(config.models):
         own_slots = slots.get(number, [])
         profile = profile_for(entry, on_gpu=any(s.gpus or s.floating for s in own_slots))
@@ -112,17 +70,12 @@ def make_plan(
             raise config.mistake(("models", number, "gpu_memory_fraction"), message)
         plan += [ReplicaSpec(next_id(entry), entry, profile, slot) for slot in own_slots]
         plan += [ReplicaSpec(next_id(entry), entry, profile, url=url) for url in entry.urls]
+        templates += [ReplicaSpec(f"{_id_stem(entry)}-", entry, profile)] if entry.discover else []
     if waiting := [spec.id for spec in plan if spec.slot.waiting]:
         message = f"No GPU is free for {', '.join(waiting)}, which will wait for one."
         fix = "Free a card (see `nvidia-smi`), or ask for fewer `replicas`."
         remarks.append(Finding("gpu-memory-taken", message, fix, _in_use(inventory), "warning"))
-    return plan, remarks
-
-
-def remote_specs(entry: ModelEntry, urls: Sequence[str]) -> list[ReplicaSpec]:
-    """For discovered URLs. The reconciler adds a number to each id."""
-    profile = profile_for(entry, on_gpu=False)
-    return [ReplicaSpec(f"{_id_stem(entry)}-", entry, profile, url=url) for url in urls]
+    return Plan(config, plan, templates), remarks
 
 
 def _id_stem(entry: ModelEntry) -> str:

@@ -56,6 +56,11 @@ class Access:
             callers[digest] = Caller(tenant, models, allowance)
         self._callers = callers
 
+    @property
+    def has_keys(self) -> bool:
+        """A rollback keeps the new keys, so the fleet's config can't say."""
+        return bool(self._callers)
+
     def caller(self, request: Request) -> Caller:
         if not self._callers:
             return _ANONYMOUS

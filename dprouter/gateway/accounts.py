@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 
-from dprouter.fleet.endpoint import Endpoint
+from dprouter.engine.endpoint import Endpoint
 from dprouter.gateway.call import Call
 from dprouter.gateway.streams.shapes import Usage
 from dprouter.routing.demand import Used

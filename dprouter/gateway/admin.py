@@ -10,8 +10,8 @@ from pathlib import Path
 from urllib.parse import parse_qsl
 
 from dprouter.config import ConfigError
-from dprouter.fleet.fleet import Fleet
-from dprouter.fleet.reconciler import Progress
+from dprouter.fleet.controller import Fleet
+from dprouter.fleet.reconcile import Change
 from dprouter.fleet.replica import Replica
 from dprouter.gateway.access import Access
 from dprouter.gateway.errors import ApiError
@@ -47,8 +47,8 @@ class AdminApi:
     relay: Relay
     meters: Meters
     access: Access
-    rollout: Progress
-    reload_config: Callable[[], Awaitable[int]]
+    reload_config: Callable[[], Awaitable[tuple[int, list[str]]]]
+    preview_reload: Callable[[], Awaitable[tuple[list[Change], list[str]]]]
 
     async def health(self, request: Request, trace: Trace) -> Response:
         came_via(request)
@@ -79,9 +79,9 @@ class AdminApi:
         return Response(file.read_bytes(), 200, content_type, dict(_PAGE_HEADERS))
 
     async def log(self, request: Request, trace: Trace, name: str) -> Response:
-        if self.fleet.config.api_keys and not self.access.is_admin(request):
+        if self.access.has_keys and not self.access.is_admin(request):
             raise _admin_only()  # an engine can be told to log other people's prompts
-        path = self.fleet.site.log_of(self._replica(name).spec.id)
+        path = self.fleet.launcher.log_of(self._replica(name).spec.id)
         query = dict(parse_qsl(request.query))
         count = int(lines[:9]) if (lines := query.get("lines", "")).isdecimal() else 100
         text, cursor = await asyncio.to_thread(read_log, path, query.get("cursor", ""), count)
@@ -89,23 +89,33 @@ class AdminApi:
 
     async def status(self, request: Request, trace: Trace) -> Response:
         self.access.caller(request)
-        status = fleet_status(self.meters) | {"rollout": self.rollout}
+        status = fleet_status(self.meters) | {"rollout": self.fleet.state.progress}
         return json_response(status)
 
     async def reload(self, request: Request, trace: Trace) -> Response:
         self._require_admin(request)
         try:
-            return json_response({"rollout": await asyncio.shield(self.reload_config())})
+            number, warnings = await asyncio.shield(self.reload_config())
         except ConfigError as error:
             raise ApiError(400, str(error), "invalid_config") from None
+        return json_response({"rollout": number, "warnings": warnings})
+
+    async def dry_run(self, request: Request, trace: Trace) -> Response:
+        self._require_admin(request)
+        try:
+            changes, warnings = await self.preview_reload()
+        except ConfigError as error:
+            raise ApiError(400, str(error), "invalid_config") from None
+        return json_response({"changes": changes, "warnings": warnings})
 
     async def order(self, request: Request, trace: Trace, name: str, order: str) -> Response:
         self._require_admin(request)
         replica = self._replica(name)
-        if replica in self.fleet.leaving:
+        if replica.is_leaving:
             raise ApiError(409, f"{replica.spec.id} is being replaced or removed.")
+        restarts = replica.restarts.total()
         self.fleet.order(replica, restart=order == "restart")
-        return json_response({"id": replica.spec.id, "restarts": replica.restarts.total()})
+        return json_response({"id": replica.id, "restarts": restarts})
 
     def _replica(self, id: str) -> Replica:
         if id not in self.fleet.replicas:

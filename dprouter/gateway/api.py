@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from dprouter.fleet.fleet import Fleet
+from dprouter.fleet.controller import Fleet
 from dprouter.gateway.access import Access, Caller
 from dprouter.gateway.bodies.body import Body
 from dprouter.gateway.bodies.intake import Intake

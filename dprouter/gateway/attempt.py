@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dprouter.fleet.endpoint import Endpoint
-from dprouter.fleet.probes import is_out_of_descriptors
+from dprouter.engine.endpoint import Endpoint
+from dprouter.engine.probes import is_out_of_descriptors
 from dprouter.gateway.bodies.body import Buffer
 from dprouter.gateway.call import Call
 from dprouter.gateway.errors import ApiError, Disconnected, OutOfDescriptors, engine_error
@@ -50,9 +50,10 @@ class Attempt:
         self._whole: bool | None = None  # None until the reply ends
         self._revoked = False
         self.was_delivered = False
-        self.came_after_trouble = self._endpoint.inquest.is_pending
+        self.came_after_trouble = self._endpoint.postmortem.is_in_doubt
         self.usage: Usage | None = None
         self.on_response_id: Callable[[str], None] | None = None
+        self.on_answer: Callable[[Endpoint], None] | None = None  # at its first token
         self.headers = {"x-request-id": call.id, "x-dprouter-replica": lease.backend.id}
         lease.on_revoke = self._revoke
 
@@ -171,6 +172,8 @@ class Attempt:
     def _on_first_token(self, now: float) -> None:
         self._lease.first_token(now)
         self._call.pool.dispatch(now)
+        if self.on_answer:
+            self.on_answer(self._endpoint)
         if (trace := self._call.trace).first_token_seconds is None:
             trace.first_token_seconds = now - trace.began
         if self.on_response_id and self._events and self._events.response_id:

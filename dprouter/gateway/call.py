@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from dprouter.fleet.box import OWN_ID, VIA
-from dprouter.fleet.endpoint import Endpoint
-from dprouter.fleet.plan import ReplicaSpec
+from dprouter.engine.box import OWN_ID, VIA
+from dprouter.engine.endpoint import Endpoint
+from dprouter.engine.spec import ReplicaSpec
 from dprouter.gateway.access import Caller
 from dprouter.gateway.bodies.body import Body, Buffer
 from dprouter.gateway.bodies.prompt import Prompt

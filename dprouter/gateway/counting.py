@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 import msgspec
 
-from dprouter.fleet.endpoint import Endpoint
-from dprouter.fleet.probes import Probes
+from dprouter.engine.endpoint import Endpoint
+from dprouter.engine.probes import Probes
 from dprouter.gateway.bodies.body import Body
 from dprouter.gateway.bodies.prompt import read_prompt
 from dprouter.gateway.call import Call

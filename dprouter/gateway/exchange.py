@@ -7,11 +7,11 @@ import dataclasses
 import functools
 from dataclasses import dataclass, field
 
-from dprouter.fleet.box import REFUSALS
-from dprouter.fleet.endpoint import Endpoint
-from dprouter.fleet.fleet import Fleet
-from dprouter.fleet.inquest import Suspect
-from dprouter.fleet.plan import ReplicaSpec
+from dprouter.engine.box import REFUSALS
+from dprouter.engine.endpoint import Endpoint
+from dprouter.engine.postmortem import Report
+from dprouter.engine.spec import ReplicaSpec
+from dprouter.fleet.controller import Fleet
 from dprouter.gateway import resume
 from dprouter.gateway.accounts import settle
 from dprouter.gateway.attempt import Attempt
@@ -19,7 +19,7 @@ from dprouter.gateway.call import Call
 from dprouter.gateway.counting import count_answer, usage_event
 from dprouter.gateway.errors import ApiError, Disconnected
 from dprouter.gateway.http.response import Response
-from dprouter.gateway.restraint import Quarantine, RetryBudget
+from dprouter.gateway.retries import Quarantine, RetryBudget
 from dprouter.gateway.routes import Api
 from dprouter.gateway.stored import Holder, StoredResponses
 from dprouter.gateway.streams.downstream import ClientStream
@@ -34,8 +34,10 @@ from dprouter.upstream import Upstreams
 
 _MAX_FRUITLESS_ATTEMPTS = 6  # in a row, among those that reached an engine
 _MAX_RESUMES = 10
-_MAX_ERROR_REPLIES = 3
-_COST_OF_A_RESET = 0.1  # of the retry budget; many connections tend to break together
+_MAX_PEERS_ASKED = 2  # after error replies
+_MAX_DEATHS = 2
+# Statuses that may be one replica's own trouble: a changed key or model, or overload.
+_REFUSALS = (401, 403, 404, 429, 503)
 
 
 @dataclass
@@ -63,7 +65,8 @@ class Exchange:
         self._sent = Sent(services.text_budget)
         self._failed_on: list[Backend[Endpoint]] = []
         self._fruitless = self._error_replies = 0
-        self._was_at_a_crash = False
+        self._reports: list[Report] = []
+        self._refusals: list[tuple[Endpoint, str]] = []
         self._carried = 0  # tokens of the answer that the last attempt was given as prompt
 
     async def run(self) -> Response | None:
@@ -99,8 +102,9 @@ class Exchange:
         if call.route.api is Api.RESPONSES:
             holder = Holder(call.model, backend.id, call.caller.tenant.name)
             attempt.on_response_id = lambda id: self._services.stored.remember(id, holder)
+        attempt.on_answer = self._note_answer
         try:
-            if trace.retries:  # its twin may have been found guilty while it waited
+            if trace.retries:  # the same body may have been quarantined while it waited
                 self._services.quarantine.check(call.body.identity)
             if is_resumed:
                 response = await self._resume(attempt, backend.target)
@@ -110,6 +114,7 @@ class Exchange:
                 doubtful = [*self._failed_on, *[backend] * attempt.was_delivered]
                 self._client.write(await usage_event(call, self._sent, doubtful))
             status = 200
+            self._note_answer(backend.target)
             return response
         except ApiError as error:
             status = error.status
@@ -129,60 +134,95 @@ class Exchange:
         self._client.write(splice.ending("length"))
         return None
 
+    def _note_answer(self, endpoint: Endpoint) -> None:
+        if endpoint.errors.in_a_row:
+            endpoint.errors.forget()
+        while self._refusals:
+            refuser, error = self._refusals.pop()
+            refuser.errors.confirm(error)
+
     async def _prepare_to_retry(
         self, attempt: Attempt, lease: Lease[Endpoint], error: ApiError
     ) -> None:
         """Raise the client's error if there should be no further attempt."""
-        backend, inquest = lease.backend, lease.backend.target.inquest
+        backend, endpoint = lease.backend, lease.backend.target
         self._failed_on.append(backend)
-        self._demand = dataclasses.replace(self._demand, avoid=self._failed_on)
-        if lease.generated:
-            inquest.report()
-            if self._call.trace.resumes >= _MAX_RESUMES:
-                raise error
-            self._fruitless, self._demand.probation = 0, False
-            self._restrict_to_heirs(backend.target.spec, error)
-            return
-        was_turned_away = backend.target.box and not isinstance(error, Disconnected)
-        if was_turned_away or not attempt.was_delivered:
-            inquest.report()
+        self._demand = dataclasses.replace(self._demand, avoid=self._failed_on, is_isolated=False)
+        is_reply = not (isinstance(error, Disconnected) or lease.generated)
+        if (endpoint.box and is_reply) or not attempt.was_delivered:
+            endpoint.postmortem.report()
             await asyncio.sleep(0.05)  # for the fleet to take the replica out
             if self._failed_on.count(backend) > _MAX_FRUITLESS_ATTEMPTS:
                 raise error
             return
 
-        self._fruitless += 1
-        is_suspect = self._sent.is_empty and not attempt.came_after_trouble
-        await inquest.verdict(self._as_suspect(lease) if is_suspect else None)
-        if inquest.failure is None:
-            self._charge_retry(error)
-        elif inquest.culprit == self._call.id:
-            self._services.quarantine.add(self._call.body.identity, inquest.failure.cause)
-            self._services.quarantine.check(self._call.body.identity)
-        elif is_suspect and inquest.may_be_a_requests_doing and inquest.culprit is None:
-            self._was_at_a_crash = True
-            self._demand.probation = self._call.id in inquest.prime_suspects
-        if self._fruitless >= _MAX_FRUITLESS_ATTEMPTS:
+        was_at_work = not (attempt.came_after_trouble or (is_reply and error.status in _REFUSALS))
+        report = self._report(lease, was_at_work)
+        if is_reply:
+            endpoint.errors.in_a_row += 1
+            self._refusals.append((endpoint, f"{error.status} {error.message[:200]!r}"))
+        if lease.generated:
+            self._restrict_to_heirs(endpoint.spec, error)
+        await self._stop_if_poison(report)
+        if is_reply and not (report.engine_ended or self._may_ask_a_peer(backend)):
+            if error.is_engine_fault:
+                await report.decided()  # if it was the engine's last word, the retry is free
+            if not report.engine_ended:
+                raise error
+        self._fruitless = 0 if lease.generated else self._fruitless + 1
+        if self._fruitless >= _MAX_FRUITLESS_ATTEMPTS or self._call.trace.resumes >= _MAX_RESUMES:
             raise error
 
-    def _as_suspect(self, lease: Lease[Endpoint]) -> Suspect:
+    def _report(self, lease: Lease[Endpoint], was_at_work: bool) -> Report:
         now = self._clock()
-        return Suspect(
+        report = Report(
             self._call.id,
+            hash(self._call.body.identity),
             self._demand.prompt_tokens,
+            was_at_work,
             in_prefill=lease.may_be_in_prefill(now),
-            seen_before=self._was_at_a_crash,
-            on_probation=lease.is_on_probation(),
+            had_just_arrived=now < lease.settled_at,
+            earlier=next((earlier for earlier in self._reports if earlier.counts), None),
         )
+        self._reports.append(report)
+        lease.backend.target.postmortem.report(report)
+        return report
 
-    def _charge_retry(self, error: ApiError) -> None:
-        is_reset = isinstance(error, Disconnected)
-        self._error_replies += not is_reset
-        untried = any(b.ready and b not in self._failed_on for b in self._call.pool.backends)
-        if not is_reset and (not untried or self._error_replies >= _MAX_ERROR_REPLIES):
-            raise error
-        if not self._services.retries.spend(_COST_OF_A_RESET if is_reset else 1):
-            raise error
+    async def _stop_if_poison(self, report: Report) -> None:
+        """Most requests move on at once. One that may kill the next engine waits to hear."""
+        quarantine, body = self._services.quarantine, self._call.body.identity
+        is_known = report.was_at_work and quarantine.knows(body)
+        is_likely = is_known or report.earlier or report.had_just_arrived or report.may_fill_memory
+        if not (report.was_at_work and is_likely):
+            return
+        for each in self._reports:
+            if each.counts:
+                await each.decided()
+        if report.is_poison and report.death:
+            quarantine.add(body, report.death.cause)
+            quarantine.check(body)
+        if sum(each.counts for each in self._reports) + is_known >= _MAX_DEATHS:
+            quarantine.doubt(body)
+            quarantine.check(body)
+            message = "Two engines died while they ran this request, perhaps by chance. Try again."
+            raise ApiError(503, message, "engine_failed", retry_after=1)
+        self._demand.is_isolated = report.needs_isolating
+
+    def _may_ask_a_peer(self, refuser: Backend[Endpoint]) -> bool:
+        """The budget is against overload, which one sick replica among healthy ones is not."""
+        call = self._call
+        self._error_replies += 1
+        untried = [
+            peer.target
+            for peer in call.pool.backends
+            if peer.ready and peer not in self._failed_on and call.accepts_endpoint(peer.target)
+        ]
+        if not untried or self._error_replies > _MAX_PEERS_ASKED:
+            return False
+        is_outlier = refuser.target.errors.in_a_row > 2 and not all(
+            peer.errors.in_a_row for peer in untried
+        )
+        return is_outlier or self._services.retries.spend()
 
     def _restrict_to_heirs(self, began_on: ReplicaSpec, error: ApiError) -> None:
         """From now on, only a replica that can continue the answer will do."""
@@ -201,5 +241,6 @@ class Exchange:
 
 def _may_retry(error: ApiError, endpoint: Endpoint) -> bool:
     if endpoint.box is None or isinstance(error, Disconnected):
-        return error.is_engine_fault
+        is_engines_refusal = error.code is None and error.status in _REFUSALS
+        return error.is_engine_fault or (is_engines_refusal and not endpoint.box)
     return error.code is None and str(error.fields["code"]) in REFUSALS

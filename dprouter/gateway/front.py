@@ -45,6 +45,7 @@ class Front:
             ("GET", "/admin/status", admin.status),
             ("GET", "/admin/replicas/([^/]+)/log", admin.log),
             ("POST", "/admin/reload", admin.reload),
+            ("POST", "/admin/reload/dry-run", admin.dry_run),
             ("POST", "/admin/replicas/([^/]+)/(drain|restart)", admin.order),
         ]
         self._table = [(verb, re.compile(path, re.ASCII), to) for verb, path, to in table]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dprouter.fleet.fleet import Fleet
+from dprouter.fleet.controller import Fleet
 from dprouter.gateway.access import Caller
 from dprouter.gateway.errors import ApiError
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from dprouter.fleet.fleet import Fleet
+from dprouter.fleet.controller import Fleet
 from dprouter.gateway.call import Call
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.exchange import Exchange, Services

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from dprouter.fleet.endpoint import Endpoint
-from dprouter.fleet.plan import ReplicaSpec
-from dprouter.fleet.profile import Wire
+from dprouter.engine.endpoint import Endpoint
+from dprouter.engine.profile import Wire
+from dprouter.engine.spec import ReplicaSpec
 from dprouter.gateway.bodies.body import Body
 from dprouter.gateway.call import Call
 from dprouter.gateway.streams.sent import Sent

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from dprouter.fleet.box import OWN_ID, VIA, Box
-from dprouter.fleet.endpoint import Endpoint
+from dprouter.engine.box import OWN_ID, VIA, Box
+from dprouter.engine.endpoint import Endpoint
 from dprouter.gateway.errors import ApiError
 from dprouter.gateway.http.request import Request
 from dprouter.routing.pool import Pool

@@ -6,8 +6,8 @@ import asyncio
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from dprouter.fleet.endpoint import Endpoint
-from dprouter.fleet.fleet import Fleet
+from dprouter.engine.endpoint import Endpoint
+from dprouter.fleet.controller import Fleet
 from dprouter.gateway.call import Call
 from dprouter.gateway.errors import ApiError
 from dprouter.routing.demand import Demand

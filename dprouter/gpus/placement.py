@@ -15,7 +15,7 @@ from dprouter.gpus.inventory import Gpu, Inventory
 from dprouter.gpus.selection import granted, require_gpus, resolve
 from dprouter.gpus.topology import Group, closest_group, partition
 
-__all__ = ["Ask", "PlacementError", "Slot", "place", "place_one"]
+__all__ = ["Ask", "PlacementError", "Slot", "fits", "place", "place_one"]
 
 IDLE_BYTES = 1536 * 2**20  # room for a desktop and for what the driver reserves
 UNAVAILABLE = "claimed by another dprouter, or out of service"
@@ -60,11 +60,18 @@ def place(
                 free[number] = ask
                 continue
             named.update(gpu.uuid for gpu in gpus)
-    plan |= _place_on_free(inventory, free, defaultdict(float, dict.fromkeys(named, 1.0)))
+    # Spread out if that leaves no more replicas waiting than packing does.
+    tries = (
+        _place_on_free(inventory, free, defaultdict(float, dict.fromkeys(named, 1.0)), packs)
+        for packs in (False, True)
+    )
+    plan |= min(tries, key=lambda slots: sum(s.waiting for own in slots.values() for s in own))
     return [plan[number] for number in range(len(asks))]
 
 
-def place_one(inventory: Inventory, ask: Ask, taken: Mapping[str, float]) -> Slot | None:
+def place_one(
+    inventory: Inventory, ask: Ask, taken: Mapping[str, float], packs: bool = False
+) -> Slot | None:
     """Find cards for one floating replica, or None if it has to wait.
 
     `taken` maps a UUID to the share that other replicas use: 1.0 for a card that is wholly used,
@@ -76,10 +83,10 @@ def place_one(inventory: Inventory, ask: Ask, taken: Mapping[str, float]) -> Slo
         for gpu in _groupable(granted(inventory), size)
         if not gpu.error and _has_room(gpu, ask.share, taken.get(gpu.uuid, 0.0))
     ]
-    # Cards are shared only once the emptier ones have run out.
-    for level in sorted({taken.get(gpu.uuid, 0.0) for gpu in roomy}):
-        emptiest = [gpu for gpu in roomy if taken.get(gpu.uuid, 0.0) <= level]
-        if group := closest_group(inventory, emptiest, size):
+    # Cards are shared only once the emptier ones have run out, unless it `packs`.
+    loads = {gpu.uuid: taken.get(gpu.uuid, 0.0) * (-1 if packs else 1) for gpu in roomy}
+    for level in sorted(set(loads.values())):
+        if group := closest_group(inventory, [g for g in roomy if loads[g.uuid] <= level], size):
             return _slot(group, floating=True)
     return None
 
@@ -89,7 +96,7 @@ def _has_room(gpu: Gpu, share: float, taken: float) -> bool:
     if not taken:
         return not gpu.holders and (total is None or free is None or total - free <= IDLE_BYTES)
     # Its holders are our own replicas, so only the memory can betray a stranger.
-    return _fits(taken + share) and (
+    return fits(taken + share) and (
         total is None or free is None or free + IDLE_BYTES >= share * total
     )
 
@@ -114,12 +121,12 @@ def _place_on_all(inventory: Inventory, gpus: list[Gpu], ask: Ask, taken: Shares
 
 
 def _place_on_free(
-    inventory: Inventory, asks: Mapping[int, Ask], taken: Shares
+    inventory: Inventory, asks: Mapping[int, Ask], taken: Shares, packs: bool
 ) -> dict[int, list[Slot]]:
     plan: dict[int, list[Slot]] = {number: [] for number in asks}
 
     def add(number: int, others: Mapping[str, float]) -> bool:
-        slot = place_one(inventory, asks[number], others)
+        slot = place_one(inventory, asks[number], others, packs)
         if slot is not None:
             plan[number].append(slot)
             for gpu in slot.gpus:
@@ -154,7 +161,7 @@ def _fill(groups: Sequence[Group], ask: Ask, count: int, taken: Shares) -> list[
 
     def crowding(group: Group) -> tuple[bool, int, bool, float]:
         load = max(taken[gpu.uuid] for gpu in group)
-        full = not _fits(load + ask.share)
+        full = not fits(load + ask.share)
         # Without a count every group gets its replica, and a full one is a mistake to report.
         return full and bool(ask.replicas), uses[group], any(gpu.error for gpu in group), load
 
@@ -163,7 +170,7 @@ def _fill(groups: Sequence[Group], ask: Ask, count: int, taken: Shares) -> list[
         uses[group] += 1
         for gpu in group:
             taken[gpu.uuid] += ask.share
-            if not _fits(taken[gpu.uuid]):
+            if not fits(taken[gpu.uuid]):
                 raise _overlap(gpu, ask, taken[gpu.uuid])
     return [_slot(group) for group in dict.fromkeys(groups) for _ in range(uses[group])]
 
@@ -234,7 +241,7 @@ def _slot(group: Group, floating: bool = False) -> Slot:
     return Slot(group, tuple(sorted({cpu for gpu in group for cpu in gpu.cpus})), floating)
 
 
-def _fits(share: float) -> bool:
+def fits(share: float) -> bool:
     return share <= 1 + _ROUNDING
 
 

@@ -28,8 +28,8 @@ def able(demand: Demand, backends: list[Backend[Any]]) -> list[Backend[Any]]:
     ready = [
         b for b in backends if b.ready and (demand.accepts is None or demand.accepts(b.target))
     ]
-    if demand.probation:
-        ready = [b for b in ready if not (b.probationer and b.probationer.is_on_probation())]
+    if demand.is_isolated:
+        ready = [b for b in ready if not (b.isolated and b.isolated.needs_isolation())]
     if needed := context_needed(demand, ready):
         ready = [b for b in ready if (b.capacity.context or math.inf) >= needed]
     if demand.avoid:

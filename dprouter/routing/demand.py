@@ -31,7 +31,7 @@ class Demand:
     avoid: Sequence[object] = ()  # backends that failed it, and are a last resort
     accepts: Callable[[Any], bool] | None = None  # by its target, whether a backend can take it
     restriction: Hashable = None  # the same for requests whose `accepts` agree
-    probation: bool = False  # it may have killed an engine, so must not meet another such request
+    is_isolated: bool = False  # it may have killed an engine, so must not meet another such request
     session: str = ""  # what its client calls its session, if anything
     home: object = None  # the backend of that session's last turn
 

@@ -63,7 +63,7 @@ class Backend(Generic[Target]):
     anchors: Counter[int] = field(default_factory=Counter)  # leases by their last cached block
     hit_rate: float = 1.0  # of the hits that `cache` predicted, by the engine's word
 
-    probationer: Lease[Target] | None = None
+    isolated: Lease[Target] | None = None
     foreign: int = 0  # sequences that other clients have put on it
     # From the engine's own counts: see `admission.note_load`.
     floor: float = math.inf  # of `context`
@@ -169,8 +169,8 @@ class Lease(Generic[Target]):
 
         if not backend.prefilling:
             backend.prefill_since = now
-        if demand.probation:
-            backend.probationer = self
+        if demand.is_isolated:
+            backend.isolated = self
         backend.leases[self] = None
         backend.prefilling[self] = None
         backend.queued_work += self.work
@@ -187,12 +187,14 @@ class Lease(Generic[Target]):
         unseen_for = 10 + 3 * (self.work + self._work_ahead) / self.backend.rate
         return not self.generated and (self.demand.streams or now - self.began < unseen_for)
 
-    def is_on_probation(self) -> bool:
-        """Until its first token or, if that can't be seen, until the engine has outlived it."""
-        unseen_for = 1.5 + 2 * (self.work + self._work_ahead) / self.backend.rate
-        is_watched = self.demand.probation and not self.generated
-        has_gone_on = self.backend.last_progress > self.began + unseen_for
-        return is_watched and (self.demand.streams or not has_gone_on)
+    @property
+    def settled_at(self) -> float:
+        """When an engine that it was going to kill would be dead."""
+        return self.began + 1 + 2 * (self.work + self._work_ahead) / self.backend.rate
+
+    def needs_isolation(self) -> bool:
+        """Until the engine has been seen to outlive it."""
+        return self.backend.last_progress < self.settled_at
 
     def first_token(self, now: float) -> None:
         backend = self.backend
@@ -236,8 +238,8 @@ class Lease(Generic[Target]):
             backend.answered += 1
             backend.finished += self.demand.sequences
             backend.last_progress = now
-        if backend.probationer is self:
-            backend.probationer = None
+        if backend.isolated is self:
+            backend.isolated = None
         del backend.leases[self]
         self._is_open, self.on_revoke = False, None
         backend.context -= self.generated

@@ -78,7 +78,7 @@ class Pool(Generic[Target]):
             self._held[ticket] = arrived + hold
         context = admission.context_needed(demand, self.backends)
         avoid = frozenset(demand.avoid)
-        ticket.lane = Lane(demand.restriction, demand.probation, avoid, context)
+        ticket.lane = Lane(demand.restriction, demand.is_isolated, avoid, context)
         self.queue.add(ticket, arrived + handicap)
 
     def withdraw(self, ticket: Ticket[Target]) -> None:

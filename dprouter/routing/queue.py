@@ -31,7 +31,7 @@ class Lane(NamedTuple):
     """All that decides which backends can take a request."""
 
     restriction: Hashable = None
-    probation: bool = False
+    is_isolated: bool = False
     avoid: frozenset[object] = frozenset()
     context: float = 0
     is_parked: bool = False  # it is held for the sake of sessions, and last fitted nowhere

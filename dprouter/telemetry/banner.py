@@ -10,8 +10,8 @@ from pathlib import Path
 
 from dprouter.config import Config, is_loopback
 from dprouter.diagnosis.finding import Finding
-from dprouter.fleet.fleet import Fleet
-from dprouter.fleet.plan import ReplicaSpec
+from dprouter.engine.spec import ReplicaSpec
+from dprouter.fleet.controller import Fleet
 
 log = logging.getLogger("dprouter")
 
@@ -39,7 +39,7 @@ def print_plan(
 
 async def print_example(fleet: Fleet, url: str) -> None:
     """Once the replicas have settled, print a request that works."""
-    await fleet.until(lambda: fleet.can_serve and fleet.is_settled)
+    await fleet.until(lambda: fleet.can_serve and fleet.has_finished_starting)
     probes = next(r.engine.probes for r in fleet.replicas.values() if r.backend and r.engine)
     if path := probes.working_path:
         body = json.dumps(probes.example())

@@ -7,7 +7,7 @@ import bisect
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
-from dprouter.fleet.fleet import Fleet
+from dprouter.fleet.controller import Fleet
 from dprouter.telemetry.access_log import AccessLog
 from dprouter.telemetry.trace import Trace
 

@@ -17,7 +17,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from dprouter.fleet.states import State
+from dprouter.fleet.replica import State
 from dprouter.telemetry.meters import Histogram, Meters
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -139,7 +139,7 @@ class Metrics(Collector):
         )
 
     def _gpus(self) -> Iterator[Metric]:
-        readings = self._fleet.site.monitor.readings
+        readings = self._fleet.monitor.readings
         for field, name, meaning in (
             ("memory_used", "memory_used_bytes", "Memory in use, by anyone."),
             ("memory_total", "memory_size_bytes", "All its memory."),

@@ -18,7 +18,13 @@ def fleet_status(meters: Meters) -> dict[str, Any]:
         }
         for name, pool in fleet.pools.items()
     ]
-    return {"models": models, "gpus": fleet.site.monitor.readings}
+    # A replica's successor or predecessor, while the two run side by side.
+    handovers = [
+        _describe(replica, meters.replicas[replica.id])
+        for replica in fleet.state.replicas
+        if replica.slot and fleet.replicas[replica.id] is not replica
+    ]
+    return {"handovers": handovers, "models": models, "gpus": fleet.monitor.readings}
 
 
 def _describe(replica: Replica, meters: ReplicaMeters) -> dict[str, Any]:
@@ -39,5 +45,6 @@ def _describe(replica: Replica, meters: ReplicaMeters) -> dict[str, Any]:
         "restarts": replica.restarts.total(),
         "warnings": replica.engine.warnings if replica.engine else (),
         "is_down": replica.is_down,
+        "is_stuck": replica.is_stuck,
         "last_failure": replica.last_failure,
     }

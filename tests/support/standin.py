@@ -16,6 +16,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import struct
@@ -30,6 +31,7 @@ from aiohttp import web
 _KNOWN_TO_TRANSFORMERS = {"model", "messages", "prompt", "stream", "stream_options", "max_tokens"}
 _KNOWN_TO_TRANSFORMERS |= {"temperature", "stop", "standin"}
 _REPORTED = ("active", "most_active", "cancelled", "words", "scrapes", "seen", "strays")
+_REPORTED += ("health_checks",)
 _STUBBORN = "trap '' TERM INT HUP; while :; do sleep 600; done"
 
 
@@ -67,6 +69,9 @@ class Engine:
         self.delay = options.delay
         self.frozen = False  # requests are accepted, and nothing comes of them
         self.released = False
+        self.refuses = None  # a status for every request but the gateway's one-token probe
+        self.refuses_probes = self.sends_comments = self.logs_progress = False
+        self.health_checks = 0
         self.next_fault = None  # for whichever stream is about to send a word
         self.drop_reused = False  # close a kept-alive connection as a request arrives on it
         self.seen, self.connections = [], set()
@@ -133,17 +138,23 @@ class Engine:
         print(settings.pop("say", ""), end="", flush=True)
         for _ in range(settings.pop("flood_mib", 0)):
             sys.stdout.write(("x" * 1023 + "\n") * 1024)
+        if settings.pop("compiles", False):
+            (compiler := Path(os.environ["TMPDIR"], "ptxas")).symlink_to(shutil.which("sleep"))
+            subprocess.Popen([compiler, "3600"])
         if "exit" in settings:
             asyncio.get_running_loop().call_later(0.01, end_process, settings.pop("exit"))
         vars(self).update(settings)
         return web.Response()
 
     async def check_health(self, request):
+        self.health_checks += 1
         await asyncio.sleep(self.health_delay)
         return web.Response(status=self.health)
 
     async def metrics(self, request):
         self.scrapes += 1
+        if self.logs_progress:
+            print("slot update_slots: prompt processing progress, n_past = 2048", flush=True)
         waiting = max(self.active - self.options.batch, 0)
         samples = {
             "num_requests_running": self.active - waiting + self.foreign,
@@ -168,6 +179,8 @@ class Engine:
         if len(self.seen) < 200:
             self.seen.append({"body": raw[:100_000].decode(), "headers": dict(request.headers)})
         body = json.loads(raw)
+        if self.refuses and (self.refuses_probes or "x-request-id" in request.headers):
+            raise Failure(self.refuses, "Not now.")
         if body.get("model") not in (self.model, *self.options.lora):
             raise Failure(404, f"The model `{body.get('model')}` does not exist.")
         if self.dialect == "transformers" and (unknown := body.keys() - _KNOWN_TO_TRANSFORMERS):
@@ -313,6 +326,8 @@ class Completion:
         while self.count < self.limit:
             held = directions.get("hold_at") == self.count
             while engine.frozen or (held and not engine.released and engine.health == 200):
+                if engine.sends_comments and self.response:
+                    await self.response.write(b":\n\n")
                 await asyncio.sleep(0.01)
             if engine.core and engine.health == 503:
                 await engine.misbehave("error", self.request, self.response)

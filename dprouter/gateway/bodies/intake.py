@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import codecs
 
-from dprouter.fleet.fleet import Fleet
+from dprouter.fleet.controller import Fleet
 from dprouter.gateway.bodies.body import Body, LargeBody
 from dprouter.gateway.bodies.form import Form, boundary_of
 from dprouter.gateway.bodies.inflate import Inflater

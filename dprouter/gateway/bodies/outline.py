@@ -109,7 +109,7 @@ class Outliner:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C is for the gateway, which drains first
+                process_group=0,  # Ctrl-C is for the gateway, which drains first
             )
         return self._process
 

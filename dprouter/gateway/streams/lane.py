@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from dprouter.fleet.endpoint import Endpoint
+from dprouter.engine.endpoint import Endpoint
 from dprouter.gateway.streams.downstream import ClientStream
 from dprouter.gateway.streams.events import may_matter
 from dprouter.gateway.streams.sent import Sent

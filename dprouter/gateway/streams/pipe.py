@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
-from dprouter.fleet.endpoint import Endpoint
+from dprouter.engine.endpoint import Endpoint
 from dprouter.gateway.streams.downstream import ClientStream
 from dprouter.gateway.streams.events import EventFilter
 from dprouter.gateway.streams.lane import FastLane, around_text
@@ -14,6 +15,7 @@ from dprouter.gateway.streams.splice import Splice
 from dprouter.routing.ledger import Lease
 from dprouter.upstream import Connection
 
+_KEEP_ALIVE = re.compile(rb"\n\n(?::[^\n]*(?=\n\n)|event: ping\n)")
 _LANE_REST = 32  # tokens, after a lane that carried none: some streams' events all differ
 
 
@@ -73,9 +75,11 @@ class Pipe:
         if shown:
             self._client.write(shown)
             self._sent.add(shown)
-        if not self._lease.generated:
-            self._on_first_token(now)
-        self._lease.progress(events.count(b"\n\n"), now)
+        # An engine's keep-alives come from its web server, which outlives a hung core.
+        if tokens := events.count(b"\n\n") - len(_KEEP_ALIVE.findall(b"\n\n" + events)):
+            if not self._lease.generated:
+                self._on_first_token(now)
+            self._lease.progress(tokens, now)
 
     def _open_lane(self, events: bytes) -> None:
         if self._splice or self._endpoint.renames or self._lease.generated < self._next_lane_at:

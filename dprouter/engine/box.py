@@ -1,0 +1,50 @@
+"""A backend that is itself a dprouter: what it tells a front of itself, and what the front does."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+
+from dprouter.engine.profile import Wire
+
+# The ids of the gateways that a request has come through.
+VIA = "x-dprouter-via"
+OWN_ID = secrets.token_hex(6)
+
+# A box has made its own retries, so its errors are final. These say that it had no way to.
+REFUSALS = frozenset(
+    ("no_replica_ready", "shutting_down", "overloaded", "queue_full", "queue_timeout", "loop")
+)
+
+
+class Box(msgspec.Struct, frozen=True):
+    """The `dprouter` field of an entry of `/v1/models`."""
+
+    members: frozenset[str]  # its own id, and those of the boxes behind it
+    replicas: int  # that are ready
+    kv_tokens: int | None
+    sequences: int  # running or queued
+    progress: float  # changes while tokens flow
+    continues_chat: dict[str, bool] | None
+    default_text_tokens: int | None
+
+    @property
+    def wire(self) -> Wire:
+        return Wire(
+            continues_chat=self.continues_chat,
+            default_text_tokens=self.default_text_tokens,
+            tokenize="/tokenize",
+        )
+
+    def is_among(self, gateways: Collection[str]) -> bool:
+        return not self.members.isdisjoint(gateways)
+
+
+def box_in(listed: dict[str, Any] | None) -> Box | None:
+    try:
+        return msgspec.convert((listed or {})["dprouter"], Box)
+    except (KeyError, msgspec.ValidationError):
+        return None

@@ -1,0 +1,70 @@
+"""One small request to an engine. httpx would be most of what an idle gateway spends."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from dprouter.engine.box import OWN_ID, VIA
+from dprouter.engine.endpoint import Endpoint
+from dprouter.upstream import Upstreams
+
+_LARGEST_REPLY = 64 * 2**20
+
+
+class NoAnswer(Exception):
+    """It took the connection, and said nothing in time."""
+
+
+@dataclass
+class Reply:
+    status: int = 0
+    body: bytearray = field(default_factory=bytearray)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    is_whole: bool = False
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def text(self) -> str:
+        return self.body.decode(errors="replace")
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+    def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
+        self.status = status
+
+    def on_data(self, data: bytes) -> None:
+        self.body += data
+        if len(self.body) > _LARGEST_REPLY:
+            self.ended.set()
+
+    def on_end(self, *, whole: bool) -> None:
+        self.is_whole = whole
+        self.ended.set()
+
+
+async def fetch(endpoint: Endpoint, path: str, body: bytes | None, timeout: float | None) -> Reply:
+    """GET, or POST a JSON body. Raise `OSError` or `NoAnswer`. A new connection is never stale."""
+    head = f"{'GET' if body is None else 'POST'} {endpoint.base_path}{path} HTTP/1.1\r\n"
+    head += f"{endpoint.header_lines}{VIA}: {OWN_ID}\r\nConnection: close\r\n"
+    if body is not None:
+        head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+    connection, reply = await Upstreams().connect(endpoint.address), Reply()
+    try:
+        connection.send([f"{head}\r\n".encode() + (body or b"")], reply)
+        async with asyncio.timeout(timeout):
+            await reply.ended.wait()
+    except TimeoutError:
+        raise NoAnswer from None
+    finally:
+        connection.cancel(reply)
+        connection.transport.abort()
+    if not reply.is_whole:
+        raise ConnectionResetError("the connection ended before the reply did")
+    return reply

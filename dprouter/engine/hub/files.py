@@ -1,0 +1,72 @@
+"""Which of a repository's files an engine needs, and whether a folder has them all."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from dprouter.diagnosis.checks.facts import GGUF_SHARD, Sizes, weights_in
+from dprouter.engine.hub.messages import (
+    ModelUnavailable,
+    Order,
+)
+
+# Configs, tokenizers, chat templates and remote code.
+SUPPORT = r"(?<!\.index)\.(json|txt|jinja|py|ya?ml|model(\.v\w+)?|tiktoken|spm|bpe|codes|vocab)$"
+EXPORTS = r"(^|/)(\.|(onnx|openvino|coreml|original|metal|runs|checkpoint)[^/]*/)"
+TOKENIZER = r"tokenizer\.(json|model)|vocab|tekken|\.(model|tiktoken|spm)$"
+DEFAULT_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
+
+
+def support_files(sizes: Sizes) -> list[str]:
+    names = [name for name in sizes if not re.search(EXPORTS, name)]
+    # Embedding models keep extra layers in folders such as 2_Dense, or in small .pt files.
+    modules = {os.path.dirname(name) for name in names if re.match(r"\d+_.*/", name)}
+    return [
+        *(name for name in names if re.search(SUPPORT, name)),
+        *(name for name in names if name.endswith(".pt") and sizes[name] < 20e6),
+        *(name for folder in modules for name in weights_in(folder, names)),
+    ]
+
+
+def gguf_shards(names: Collection[str], wanted: str | None) -> list[str]:
+    """Return every shard of the model that `wanted` names: a file, a quantization or neither."""
+    ggufs = {name for name in names if name.lower().endswith(".gguf")}
+    firsts = {GGUF_SHARD.sub(r"-00001-of-\2", name) for name in ggufs}
+    models = sorted(name for name in firsts if not re.search("mmproj|imatrix", name))
+    if wanted in ggufs:
+        matches = [wanted]
+    elif wanted is None and len(models) == 1:
+        matches = models
+    else:
+        matches = [
+            name
+            for quant in ([wanted] if wanted else DEFAULT_QUANTS)
+            for name in sorted(models, key=len)
+            if re.search(rf"(^|[-._/]){re.escape(quant)}[-./]", name, re.IGNORECASE)
+        ]
+    if not matches:
+        what = f"no GGUF file matches {wanted or 'a usual quantization'}"
+        raise ModelUnavailable("model-not-found", f"{what}; it has {', '.join(models) or 'none'}")
+    shard = GGUF_SHARD.search(matches[0])
+    numbers = range(1, int(shard[2]) + 1 if shard else 2)
+    return [GGUF_SHARD.sub(rf"-{number:05}-of-\2", matches[0]) for number in numbers]
+
+
+def whole_model(folder: Path, order: Order) -> Path | None:
+    """Return what to hand the engine if `folder` holds all of the model, whoever filled it."""
+    names = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    if order.weights == "gguf":
+        shards = gguf_shards(names, order.variant)
+        return folder / shards[0] if names.issuperset(shards) else None
+    weights = weights_in("", names)
+    if index := next((name for name in weights if name.endswith(".json")), None):
+        weighed = names.issuperset(json.loads((folder / index).read_bytes())["weight_map"].values())
+    else:
+        weighed = bool(weights) and not any("-of-" in name for name in weights)
+    configured = not names.isdisjoint({"config.json", "params.json"})
+    has_tokenizer = any(re.search(TOKENIZER, name) for name in names)
+    return folder if weighed and configured and has_tokenizer else None

@@ -1,0 +1,104 @@
+"""The command line and the environment of one engine process."""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dprouter.diagnosis.checks.flags import flag_value
+from dprouter.engine.choice import find_program
+from dprouter.engine.spec import ReplicaSpec
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_SECRET_NAME = r"(?i:[\w-]*(?:keys?|token|secret|password))"
+_SECRET_PAIR = re.compile(rf"^({_SECRET_NAME}=).+")
+_LOOPBACK = "127.0.0.1,localhost,::1"
+# Inherited, these would make every replica try to join one distributed job.
+_RENDEZVOUS = ("MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+_NOT_INHERITED = (*_RENDEZVOUS, "DPROUTER_API_KEYS", "DPROUTER_ADMIN_TOKEN")
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    stop_command: list[str]
+    env: dict[str, str]
+    cpus: tuple[int, ...]
+    key: str
+    served_model: str  # what requests to the engine must call the model
+
+
+def make_launch(spec: ReplicaSpec, *, model: str, port: int, cache_dir: Path) -> Launch:
+    entry, profile, slot = spec.entry, spec.profile, spec.slot
+    public = {"port": port, "gpus": slot.mask, "model": model, "replica": spec.id}
+    words = (*(entry.command or ()), *entry.args)
+    own_keys = (flag_value(words, name) or entry.env.get(name) for name in profile.key_names)
+    key = entry.api_key or next(filter(None, own_keys), None) or secrets.token_hex(24)
+    values = {
+        **public,
+        "name": entry.name,
+        "key": key,
+        "internal_port": port + 1,
+        "group_size": len(slot.gpus) or None,
+        "threads": None if slot.gpus else len(slot.cpus),
+        "max_model_len": entry.max_model_len,
+        "memory_fraction": entry.gpu_memory_fraction,
+        "seed": random.getrandbits(31),
+        "cache_dir": cache_dir,
+    }
+    sections = profile.sections(gpus=len(slot.gpus))
+
+    program = find_program(spec.program, entry) or spec.program
+    if entry.command:
+        args = _fill(entry.command[1:], public)
+    else:
+        groups = [group for section in sections for group in section.args]
+        args = [arg for group in groups if _all_set(group, values) for arg in _fill(group, values)]
+
+    env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    env |= {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+    if not slot.gpus:
+        env["OMP_NUM_THREADS"] = env["MKL_NUM_THREADS"] = str(len(slot.cpus))
+    if entry.executable and os.path.isabs(program):
+        # An engine in another virtualenv runs that one's tools, such as ninja, by name.
+        env["PATH"] = os.pathsep.join([os.path.dirname(program), env.get("PATH", os.defpath)])
+    for section in sections:
+        env |= {k: _fill([v], values)[0] for k, v in section.env.items() if _all_set([v], values)}
+    env |= entry.env
+    env |= {"CUDA_VISIBLE_DEVICES": slot.mask, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    bypassed = env.get("no_proxy") or env.get("NO_PROXY")
+    if bypassed != "*":
+        env["no_proxy"] = env["NO_PROXY"] = f"{bypassed},{_LOOPBACK}" if bypassed else _LOOPBACK
+
+    return Launch(
+        command=[program, *args, *entry.args],
+        stop_command=_fill(entry.stop_command or (), public),
+        env=env,
+        cpus=slot.cpus if slot.gpus else (),
+        key=key,
+        served_model=entry.name if entry.command or profile.wire.takes_name else model,
+    )
+
+
+def redacted(command: Sequence[str]) -> list[str]:
+    """A command that is safe to print."""
+    shown = [_SECRET_PAIR.sub(r"\1***", word) for word in command]
+    for at, word in enumerate(command[:-1]):
+        if word.startswith("-") and re.fullmatch(_SECRET_NAME, word):
+            shown[at + 1] = "***"
+    return shown
+
+
+def _all_set(words: Sequence[str], values: Mapping[str, object]) -> bool:
+    names = (name for word in words for name in _PLACEHOLDER.findall(word))
+    return all(values.get(name, "") is not None for name in names)
+
+
+def _fill(words: Sequence[str], values: Mapping[str, object]) -> list[str]:
+    """Replace the known placeholders. Other braces, as in JSON, stay as they are."""
+    return [_PLACEHOLDER.sub(lambda m: str(values.get(m[1], m[0])), word) for word in words]

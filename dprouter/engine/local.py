@@ -1,0 +1,156 @@
+"""An engine that we launch: its process, and why it ended."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Awaitable, Callable, Sequence
+
+import psutil
+
+from dprouter.diagnosis.catalog import catalog, finding_for
+from dprouter.diagnosis.explain import explain, fell_back_to_cpu
+from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.diagnosis.host import oom_kills
+from dprouter.diagnosis.pin import check_pin
+from dprouter.engine.endpoint import Endpoint
+from dprouter.engine.preflight import Preflight
+from dprouter.engine.probes import Probes
+from dprouter.engine.process import EngineProcess
+from dprouter.engine.spec import ReplicaSpec
+from dprouter.engine.startup import until_warm, watch_progress
+from dprouter.gpus.inventory import Inventory
+from dprouter.tasks import wait_first
+
+log = logging.getLogger("dprouter")
+
+_RELEVANT_SECONDS = 120.0  # of a serving engine's output, before its failure
+_OOM_SAMPLE_INTERVAL = 10.0
+_BUSY = 0.3  # of a core
+_POLITE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_COMPILERS = ("ninja", "nvcc", "cicc", "ptxas", "cc1plus")
+_VAGUE = ("unknown", "engine-crash")
+# An engine can outlive these and pass its health checks, but it can't be trusted again.
+_SURVIVABLE = ("gpu-out-of-memory", "gpu-hardware")
+
+
+class LocalEngine:
+    def __init__(
+        self,
+        spec: ReplicaSpec,
+        process: EngineProcess,
+        endpoint: Endpoint,
+        preflight: Preflight,
+        read_gpus: Callable[[], Awaitable[Inventory]],
+    ) -> None:
+        self.spec = spec
+        self.probes = Probes(endpoint)
+        self.warnings: Sequence[Finding] = ()
+        self._preflight = preflight
+        self._read_gpus = read_gpus
+        self._process = process
+        self._ready_at: float | None = None
+        self._cpu_sample = (time.monotonic(), 0.0)
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid
+
+    async def start(self, patience: float) -> None:
+        progress = watch_progress(self.spec, self._process, self.probes, patience)
+        await wait_first(self._raise_on_exit(), until_warm(self.probes, patience), progress)
+        if self.spec.slot.gpus and (fallback := fell_back_to_cpu(self._process.transcript.since())):
+            self._preflight.enforce([fallback])
+        self._process.tell("look")
+        self._ready_at = time.monotonic()
+
+    async def watch(self) -> None:
+        await wait_first(self._raise_on_exit(), self._verify_pin())
+
+    def examine(self) -> None:
+        """After a failed request, raise if the log shows something that needs a restart."""
+        finding = self._read_log()
+        if finding.cause in _SURVIVABLE:
+            raise Problem(finding)
+
+    def explain(self, symptom: Finding) -> Finding:
+        """Return the cause of a symptom, if the log names one."""
+        finding = self._read_log()
+        return symptom if finding.cause in _VAGUE else finding
+
+    def is_computing(self) -> bool:
+        """Whether its processes have been busy since the last time that this was asked."""
+        (then, used_then), now, used = self._cpu_sample, time.monotonic(), 0.0
+        for member in self._process.tree():
+            with contextlib.suppress(psutil.Error, OSError):
+                used += sum(member.cpu_times()[:2])
+        self._cpu_sample = (now, used)
+        return used - used_then > _BUSY * (now - then)
+
+    def is_compiling(self) -> bool:
+        """Engines build some kernels at their first use, which can take minutes."""
+        for member in self._process.tree():
+            with contextlib.suppress(psutil.Error, OSError):
+                if member.name() in _COMPILERS:
+                    return True
+        return False
+
+    def logs_progress(self, seconds: float) -> bool:
+        """Whether it has said, within so many seconds, that it is getting through a prompt."""
+        said = self._process.transcript.since(time.monotonic() - seconds)
+        return any(phrase in said for phrase in catalog().reading)
+
+    def ended_from_outside(self, failure: Finding) -> bool:
+        """Whether no request can be to blame: it was killed or stopped, or its card broke."""
+        if failure.cause in ("killed", "gpu-hardware"):
+            return True
+        if self._process.exit.done():
+            status = self._process.exit.result()
+            # With no word of why, the death of a child that ends it cleanly was a kill too.
+            return -status in _POLITE_SIGNALS or (status == 0 and not failure.evidence)
+        with contextlib.suppress(psutil.Error, OSError):
+            return any(member.status() == psutil.STATUS_STOPPED for member in self._process.tree())
+        return False
+
+    async def stop(self) -> None:
+        self._process.tell("stop")
+        await asyncio.shield(self._process.exit)
+
+    async def _raise_on_exit(self) -> None:
+        while True:
+            kills_before = oom_kills()
+            await asyncio.wait([self._process.exit], timeout=_OOM_SAMPLE_INTERVAL)
+            if self._process.exit.done():
+                break
+        if error := self._process.launch_error:
+            raise Problem(finding_for("engine-missing", evidence=error))
+        status = self._process.exit.result()
+        finding = self._read_log(status, oom_killed=oom_kills() > kills_before)
+        if finding.cause != "unknown":
+            raise Problem(finding)
+        # vLLM exits 0 after its core has died, so no status is a good one.
+        cause = "engine-crash" if self._ready_at else "unknown"
+        if -status in _POLITE_SIGNALS:
+            message = f"The engine was ended by {signal.Signals(-status).name}, not from dprouter."
+            fix = "Look for what sent it: a clean-up job, earlyoom, or a `pkill` meant for another."
+            raise Problem(Finding(cause, message, fix))
+        message = f"The engine exited with status {status}."
+        raise Problem(finding_for(cause, message, finding.evidence))
+
+    async def _verify_pin(self) -> None:
+        if self.spec.slot.gpus:
+            inventory = await self._read_gpus()
+            pids = {member.pid for member in self._process.tree()}
+            self.warnings = check_pin(self.spec.slot.gpus, pids, inventory)
+            for finding in self.warnings:
+                log.warning("%s: %s", self.spec.id, finding)
+        await asyncio.Future()
+
+    def _read_log(self, status: int | None = None, *, oom_killed: bool = False) -> Finding:
+        since = max(self._ready_at, time.monotonic() - _RELEVANT_SECONDS) if self._ready_at else 0
+        output = self._process.transcript.since(since).encode()
+        gpus = [gpu.uuid if gpu.mig_parent else gpu.index for gpu in self.spec.slot.gpus]
+        return explain([output], status=status, gpus=gpus, oom_killed=oom_killed)

@@ -1,0 +1,81 @@
+"""Runs the checks that come before a launch, and decides which findings stop it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from dprouter.diagnosis import checks
+from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.diagnosis.subject import Subject
+from dprouter.engine.choice import find_program
+from dprouter.engine.launch import make_launch
+from dprouter.engine.spec import ReplicaSpec
+
+log = logging.getLogger("dprouter")
+
+
+def subject_of(spec: ReplicaSpec, model: str | None = None) -> Subject:
+    entry = spec.entry
+    model = model or entry.model or entry.name
+    return Subject(
+        id=spec.id,
+        entry=entry,
+        traits=spec.profile.checks,
+        gpus=spec.slot.gpus,
+        group_size=spec.group_size,
+        program=spec.program,
+        program_path=find_program(spec.program, entry),
+        install=spec.profile.install,
+        model=model,
+        env=make_launch(spec, model=model, port=0, cache_dir=Path("/nonexistent")).env,
+    )
+
+
+def waived(findings: Iterable[Finding], causes: Collection[str]) -> list[Finding]:
+    return [
+        msgspec.structs.replace(finding, severity="warning") if finding.cause in causes else finding
+        for finding in findings
+    ]
+
+
+class Preflight:
+    def __init__(self) -> None:
+        self.waive: Collection[str] = ()
+        self._unlaunched: dict[str, ReplicaSpec] = {}
+        self._nccl: dict[tuple[object, ...], asyncio.Task[list[Finding]]] = {}
+        self._warned: set[Finding] = set()
+
+    def expect(self, specs: Sequence[ReplicaSpec]) -> None:
+        """Take note of replicas that are about to start, and will all need shared memory."""
+        self._unlaunched = {spec.id: spec for spec in specs if spec.slot.gpus}
+        self._nccl.clear()  # the operator may have repaired it since
+
+    def enforce(self, findings: Iterable[Finding]) -> None:
+        """Print the warnings, each once, and raise the first error."""
+        findings = waived(findings, self.waive)
+        for finding in findings:
+            if finding.severity == "warning" and finding not in self._warned:
+                self._warned.add(finding)
+                log.warning("%s", finding)
+        for finding in findings:
+            if finding.severity == "error":
+                raise Problem(finding)
+
+    async def nccl(self, subject: Subject) -> list[Finding]:
+        """This one imports torch, so replicas that would load the same library share a result."""
+        key = (checks.interpreter_of(subject), subject.group_size, *subject.entry.env.items())
+        if key not in self._nccl:
+            self._nccl[key] = asyncio.create_task(checks.check_nccl(subject))
+        return await asyncio.shield(self._nccl[key])
+
+    def shm(self, spec: ReplicaSpec) -> list[Finding]:
+        together = self._unlaunched | {spec.id: spec}
+        self._unlaunched.pop(spec.id, None)
+        if spec.group_size < 2:
+            return checks.check_shm([subject_of(spec)])
+        return checks.check_shm([subject_of(other) for other in together.values()])

@@ -1,0 +1,167 @@
+"""The questions that the fleet asks of an engine over HTTP."""
+
+from __future__ import annotations
+
+import errno
+import json
+from enum import Enum, auto
+from typing import Any
+
+from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.engine.endpoint import Endpoint
+from dprouter.engine.fetch import NoAnswer, Reply, fetch
+
+_PREFILL_TIMEOUT = 30.0
+_HEALTH_TIMEOUT = 5.0
+
+# The smallest real request for each kind of model.
+_REAL_REQUESTS: dict[str, dict[str, Any]] = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/embeddings": {"input": "Hi"},
+    "/v1/rerank": {"query": "Hi", "documents": ["Hi"]},
+}
+
+
+class Health(Enum):
+    WELL = auto()
+    UNWELL = auto()  # it refused the connection, or says so itself
+    LATE = auto()  # which a busy engine can be
+    UNKNOWN = auto()  # we couldn't ask, or it turned us away as overloaded
+
+
+def is_out_of_descriptors(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
+class Probes:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.last_answer = "no answer yet"
+        self.is_late = False  # with its last regular health check
+        self.working_path: str | None = None
+
+    def example(self) -> dict[str, Any]:
+        """A body for `working_path` that a user can try."""
+        assert self.working_path is not None
+        body = {"model": self.endpoint.name, **_REAL_REQUESTS[self.working_path]}
+        return body | {"max_tokens": 64} if "max_tokens" in body else body
+
+    async def _ask(
+        self, path: str, body: Any = None, timeout: float | None = _HEALTH_TIMEOUT
+    ) -> Reply:
+        encoded = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        return await fetch(self.endpoint, path, encoded, timeout)
+
+    async def health(self) -> Health:
+        try:
+            reply = await self._ask(self.endpoint.wire.health)
+        except NoAnswer:
+            self.last_answer = f"no answer to a health check in {_HEALTH_TIMEOUT:g} s"
+            return Health.LATE
+        except OSError as error:
+            self.last_answer = f"no connection to {self.endpoint.url}: {error or 'timed out'}"
+            return Health.UNKNOWN if is_out_of_descriptors(error) else Health.UNWELL
+        self.last_answer = f"{self.endpoint.wire.health} answered {reply.status}"
+        if reply.status == 508:
+            self.last_answer = "that URL leads back to this gateway, which would be a routing loop"
+        # A server with no such route has still answered.
+        return Health.WELL if reply.status < 500 else Health.UNWELL
+
+    async def one_token(self, timeout: float | None) -> Health:
+        """Make a real request, of the kind that the warm-up found to work."""
+        if self.working_path is None:
+            return await self.health()
+        body = {"model": self.endpoint.model, **_REAL_REQUESTS[self.working_path]}
+        try:
+            reply = await self._ask(self.working_path, body, timeout=timeout)
+        except NoAnswer:
+            return Health.LATE
+        except OSError as error:
+            return Health.UNKNOWN if is_out_of_descriptors(error) else Health.UNWELL
+        self.last_answer = f"a one-token request got {reply.status}: {reply.text[:300]}"
+        if reply.status in (429, 503):
+            return Health.UNKNOWN
+        return Health.UNWELL if reply.status >= 500 else Health.WELL
+
+    async def count_tokens(self, text: str) -> int | None:
+        if (path := self.endpoint.wire.tokenize) is None:
+            return None
+        # Engines differ on the field's name, and each ignores the other.
+        body = {"model": self.endpoint.model, "prompt": text, "content": text}
+        try:
+            reply = await self._ask(path, body | {"add_special_tokens": False})
+            counted = reply.json()
+            return int(counted.get("count") or len(counted["tokens"]))
+        except (OSError, NoAnswer, ValueError, LookupError, TypeError, AttributeError):
+            return None
+
+    async def count_prompt(self, path: str, body: bytes) -> int | None:
+        """Make a request for its `usage` alone: no other count includes the chat template."""
+        try:
+            reply = await self._ask(path, body, timeout=_PREFILL_TIMEOUT)
+            return int(reply.json()["usage"]["prompt_tokens"])
+        except (OSError, NoAnswer, ValueError, LookupError, TypeError):
+            return None
+
+    async def get_json(self, path: str) -> Any:
+        try:
+            return (await self._ask(path)).json()
+        except (OSError, NoAnswer, ValueError):
+            return None
+
+    async def listed_models(self) -> dict[str, dict[str, Any]]:
+        try:
+            return {
+                str(model["id"]): model for model in (await self.get_json("/v1/models"))["data"]
+            }
+        except (LookupError, TypeError):
+            return {}
+
+    async def adapters(self) -> frozenset[str] | None:
+        """Our model's LoRA adapters, which are listed with a parent. None with no list."""
+        listed = await self.listed_models()
+        others = listed.keys() - {self.endpoint.model}
+        parents = {name: model.get("parent") for name, model in listed.items()}
+        found = (name for name, parent in parents.items() if parent and str(parent) not in others)
+        return frozenset(found) if listed else None
+
+    async def metrics(self) -> str:
+        try:
+            reply = await self._ask("/metrics")
+            if reply.status in (307, 308):  # to where some servers mount it
+                reply = await self._ask("/metrics/")
+        except (OSError, NoAnswer):
+            return ""
+        return reply.text if reply.is_success else ""
+
+    async def warm_up(self) -> bool:
+        """Return whether the engine answers a real request. Raise if it never will."""
+        refusals = []
+        for path, fields in _REAL_REQUESTS.items():
+            body = {"model": self.endpoint.model, **fields}
+            try:
+                reply = await self._ask(path, body, timeout=None)
+            except OSError as error:
+                self.last_answer = f"the warm-up request failed: {error}"
+                return False
+            if reply.is_success:
+                self.working_path = path
+                return True
+            refusals.append(reply)
+
+        first = refusals[0]
+        self.last_answer = f"the warm-up request got {first.status}: {first.text[:300]}"
+        statuses = {reply.status for reply in refusals}
+        if any(status == 429 or (status >= 500 and status != 501) for status in statuses):
+            return False
+        if statuses <= {404, 501} and self.endpoint.model in await self.listed_models():
+            return True  # a model for none of these routes, such as a speech model
+        raise Problem(
+            Finding(
+                "bad-argument",
+                f"The engine runs, but refuses requests for {self.endpoint.model!r}.",
+                "Have it serve the model under that name. Give any key it needs as `api_key`.",
+                evidence=self.last_answer,
+            )
+        )

@@ -1,0 +1,106 @@
+"""Engine profiles: all that dprouter knows about an engine, read from a YAML file."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from dprouter.config import PROFILES, ConfigError
+from dprouter.diagnosis.subject import Traits
+
+
+class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Settings(_Section, frozen=True):
+    """Arguments and variables. A group or variable with an unset `{placeholder}` is left out."""
+
+    args: tuple[tuple[str, ...], ...] = ()
+    env: dict[str, str] = {}
+
+
+class Wire(_Section, frozen=True):
+    """How the engine's HTTP API departs from OpenAI's."""
+
+    health: str = "/health"
+    # False for an engine that answers only to the model path it was launched with.
+    takes_name: bool = True
+    # Whether a stream can be asked for its token counts through `stream_options`.
+    stream_usage: bool = True
+    # The fields that make it go on with a final assistant message; null if it can't.
+    continues_chat: dict[str, bool] | None = None
+    # Where a text completion stops if the request gives no `max_tokens`.
+    default_text_tokens: int | None = None
+    tokenize: str | None = None
+    # Matches the message of a 5xx that is really the client's mistake.
+    client_errors: str | None = None
+
+
+class Gauges(_Section, frozen=True):
+    """Where the engine tells its size and load. Most are names of metrics."""
+
+    running: str | None = None
+    waiting: str | None = None
+    progress: tuple[str, ...] = ()  # counters that grow while an answer is being generated
+    kv_use: str | None = None  # the share of the cache that running requests hold
+    kv_tokens: str | None = None
+    # If the size is in that metric's labels: lists of labels to multiply, the preferred first.
+    kv_labels: tuple[tuple[str, ...], ...] = ()
+    # If all requests share a cache of one context length: the flags that change that.
+    kv_is_context_unless: tuple[str, ...] = ()
+    slots: tuple[str, str] | None = None  # a route, and the field of its reply
+
+
+class Profile(_Section, frozen=True):
+    name: str
+    program: str
+    install: str
+    weights: Literal["safetensors", "gguf"] = "safetensors"
+    # `engine: auto` takes the installed profile with the lowest rank for "gpu" or "cpu".
+    rank: dict[str, int] = {}
+    # How a user may give it a key of their own: variables, and flags.
+    key_names: tuple[str, ...] = ()
+    launch: Settings = Settings()
+    gpu: Settings = Settings()
+    group: Settings = Settings()  # added to `gpu` for a replica with several
+    cpu: Settings = Settings()
+    wire: Wire = Wire()
+    metrics: Gauges = Gauges()
+    checks: Traits = Traits()
+
+    @classmethod
+    def generic(cls) -> Profile:
+        """For a `command` or a URL with no `engine`: assume nothing beyond OpenAI's basics."""
+        wire = Wire(stream_usage=False)
+        return cls(name="generic", program="", install="", wire=wire)
+
+    def sections(self, *, gpus: int) -> list[Settings]:
+        if gpus == 0:
+            return [self.launch, self.cpu]
+        return [self.launch, self.gpu] if gpus == 1 else [self.launch, self.gpu, self.group]
+
+    def uses(self, placeholder: str) -> bool:
+        return f"{{{placeholder}}}".encode() in msgspec.json.encode(self.sections(gpus=2))
+
+
+@functools.cache
+def shipped_profiles() -> dict[str, Profile]:
+    return {path.stem: _read(path) for path in sorted(PROFILES.glob("*.yaml"))}
+
+
+def load_profile(engine: str) -> Profile:
+    """Return a shipped profile by its name, or a user's own by its path."""
+    return shipped_profiles().get(engine) or _read(Path(engine))
+
+
+def _read(path: Path) -> Profile:
+    try:
+        return msgspec.convert(YAML(typ="safe").load(path), Profile)
+    except (OSError, YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: not a usable engine profile: {error}") from error

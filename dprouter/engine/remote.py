@@ -1,0 +1,68 @@
+"""An engine that something else runs: all we have is its URL."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+
+from dprouter.diagnosis.catalog import finding_for
+from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.engine.box import box_in
+from dprouter.engine.endpoint import Endpoint
+from dprouter.engine.probes import Health, Probes
+from dprouter.engine.spec import ReplicaSpec
+from dprouter.engine.startup import until_warm
+
+log = logging.getLogger("dprouter")
+
+
+class RemoteEngine:
+    pid = None
+    warnings = ()
+
+    def __init__(self, spec: ReplicaSpec) -> None:
+        assert spec.url is not None
+        self.spec = spec
+        self.probes = Probes(Endpoint(spec, spec.url, spec.entry.name, spec.entry.api_key))
+
+    async def start(self, patience: float) -> None:
+        if await self.probes.health() is not Health.WELL:
+            log.warning("%s: waiting: %s", self.spec.id, self.probes.last_answer)
+            while await self.probes.health() is not Health.WELL:
+                await asyncio.sleep(1)
+        listed, entry = await self.probes.listed_models(), self.spec.entry
+        known_as = next((name for name in (entry.name, entry.model) if name in listed), None)
+        only_one = next(iter(listed)) if len(listed) == 1 else None
+        self.probes.endpoint.model = known_as or only_one or entry.model or entry.name
+        if box := box_in(listed.get(self.probes.endpoint.model)):
+            self.probes.endpoint.become_box(box)
+        try:
+            await asyncio.wait_for(until_warm(self.probes, patience), patience)
+        except TimeoutError:
+            message = f"It passes its health check, but answered no request in {patience:g} s."
+            raise Problem(finding_for("hang", message, self.probes.last_answer)) from None
+
+    async def watch(self) -> None:
+        await asyncio.Future()
+
+    def examine(self) -> None:
+        """Its log is out of reach."""
+
+    def explain(self, symptom: Finding) -> Finding:
+        return symptom
+
+    def is_computing(self) -> bool:
+        return False
+
+    def is_compiling(self) -> bool:
+        return False
+
+    def logs_progress(self, seconds: float) -> bool:
+        return False
+
+    def ended_from_outside(self, failure: Finding) -> bool:
+        """A box finds its own poison requests. How a bare engine died can't be seen from here."""
+        return self.probes.endpoint.box is not None
+
+    async def stop(self) -> None:
+        """It isn't ours to stop."""

@@ -1,0 +1,72 @@
+"""What one replica runs, and where."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+
+from dprouter.config import ModelEntry
+from dprouter.diagnosis.checks.flags import flag_value
+from dprouter.engine.profile import Profile
+from dprouter.gpus.placement import Slot
+
+# Keys that say how many replicas there are and how they are used, not what each one runs.
+_LIVE_KEYS = {
+    "gpus",
+    "gpu_groups",
+    "replicas",
+    "urls",
+    "discover",
+    "aliases",
+    "policy",
+    "max_concurrency",
+}
+
+
+@dataclass(frozen=True)
+class ReplicaSpec:
+    id: str
+    entry: ModelEntry
+    profile: Profile
+    slot: Slot = field(default_factory=Slot)
+    url: str | None = None  # of an engine that something else runs
+
+    @property
+    def program(self) -> str:
+        entry = self.entry
+        return entry.command[0] if entry.command else entry.executable or self.profile.program
+
+    @functools.cached_property
+    def identity(self) -> object:
+        """Equal for two specs if one's engine can serve for the other without a restart."""
+        entry = {name: value for name, value in self.entry if name not in _LIVE_KEYS}
+        cards = "any" if self.slot.floating else [gpu.uuid for gpu in self.slot.gpus]
+        return entry, self.profile, cards, self.url
+
+    @functools.cached_property
+    def weights(self) -> tuple[str, str | None]:
+        """Equal for replicas that can continue each other's answers."""
+        return self.entry.model or self.entry.name, self.revision
+
+    @property
+    def goes_by_its_id(self) -> bool:
+        """Whether its command names something, such as a container, that only one may have."""
+        entry = self.entry
+        return bool(entry.stop_command) or any("{replica}" in word for word in entry.command or ())
+
+    @property
+    def revision(self) -> str | None:
+        return flag_value(self.entry.args, "--revision")
+
+    @property
+    def group_size(self) -> int:
+        """How many GPUs it runs on, or will once some are free."""
+        return self.entry.gpus_per_replica if self.slot.waiting else len(self.slot.gpus)
+
+    @property
+    def where(self) -> str:
+        if self.url:
+            return self.url
+        if self.slot.gpus:
+            return " + ".join(gpu.label for gpu in self.slot.gpus)
+        return "the next free GPU" if self.slot.floating else f"CPU x{len(self.slot.cpus)}"

@@ -1,0 +1,116 @@
+"""The cards as they really are: read from NVML, and claimed against other dprouters."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import time
+from collections.abc import Collection, Iterable, Sequence
+
+import msgspec
+
+from dprouter.diagnosis.catalog import finding_for
+from dprouter.diagnosis.finding import Finding
+from dprouter.engine.ports import claim
+from dprouter.engine.spec import ReplicaSpec
+from dprouter.gpus.asks import Refusal
+from dprouter.gpus.inventory import Gpu, Inventory, read_inventory
+from dprouter.gpus.placement import Slot
+from dprouter.gpus.selection import require_gpus
+
+
+class Claims:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory, self._read_at = inventory, time.monotonic()
+        self._reading = asyncio.Lock()
+        self._locks: dict[str, socket.socket] = {}
+
+    @property
+    def held(self) -> set[str]:
+        return set(self._locks)
+
+    def hold(self, uuids: Collection[str]) -> None:
+        """Claim these cards, as far as they are free, and no others."""
+        for uuid in self._locks.keys() - set(uuids):
+            self._locks.pop(uuid).close()
+        for uuid in uuids:
+            if uuid not in self._locks and (lock := claim(uuid)):
+                self._locks[uuid] = lock
+
+    def foreign(self, inventory: Inventory) -> set[str]:
+        return claimed_elsewhere(gpu for gpu in inventory.gpus if gpu.uuid not in self._locks)
+
+    async def read(self) -> Inventory:
+        """Read the GPUs again. Callers that come together share one reading."""
+        asked = time.monotonic()
+        async with self._reading:
+            if self._read_at < asked:
+                began = time.monotonic()
+                self._inventory = await read_inventory()
+                self._read_at = began
+        return self._inventory
+
+    async def inspect(self, spec: ReplicaSpec) -> tuple[Slot, list[Finding]]:
+        """Return its slot as it is now, and what is wrong with the cards."""
+        if not (slot := spec.slot).gpus:
+            return slot, []
+        inventory = await self.read()
+        if fault := nvml_finding(inventory):
+            return slot, [fault]
+        slot = msgspec.structs.replace(slot, gpus=tuple(_now(gpu, inventory) for gpu in slot.gpus))
+        return slot, card_findings(spec, slot, {gpu.uuid for gpu in slot.gpus} - self.held)
+
+
+def claimed_elsewhere(gpus: Iterable[Gpu]) -> set[str]:
+    """The UUIDs among `gpus` that some dprouter holds."""
+    held = set()
+    for gpu in gpus:
+        if lock := claim(gpu.uuid):
+            lock.close()
+        else:
+            held.add(gpu.uuid)
+    return held
+
+
+def nvml_finding(inventory: Inventory) -> Finding | None:
+    try:
+        require_gpus(inventory)
+    except Refusal as refusal:
+        return Finding(refusal.cause, refusal.message, refusal.fix)
+    return None
+
+
+def card_findings(spec: ReplicaSpec, slot: Slot, foreign: set[str]) -> list[Finding]:
+    findings = []
+    for gpu in slot.gpus:
+        if gpu.uuid in foreign and spec.entry.gpu_memory_fraction is None:
+            findings.append(
+                Finding(
+                    "gpu-memory-taken",
+                    f"{gpu.label} belongs to another dprouter.",
+                    "Stop that one, name other cards in `gpus`, or leave `gpus` out.",
+                )
+            )
+        elif gpu.error and gpu.uuid not in foreign:
+            findings.append(finding_for("gpu-hardware", f"{gpu.label} is unusable.", gpu.error))
+    return findings
+
+
+def lost_cards(inventory: Inventory, plan: Sequence[ReplicaSpec]) -> list[Finding]:
+    """Warn of broken cards that the plan has steered around."""
+    local = [spec for spec in plan if spec.group_size]
+    planned = {gpu.uuid for spec in local for gpu in spec.slot.gpus}
+    return [
+        msgspec.structs.replace(
+            finding_for("gpu-hardware", f"{gpu.label} is unusable, and left out.", gpu.error),
+            severity="warning",
+        )
+        for gpu in inventory.gpus
+        if local and gpu.error and gpu.uuid not in planned
+    ]
+
+
+def _now(gpu: Gpu, inventory: Inventory) -> Gpu:
+    found = next((fresh for fresh in inventory.gpus if fresh.uuid == gpu.uuid), None)
+    same_place = (fresh.error for fresh in inventory.gpus if fresh.index == gpu.index)
+    return found or msgspec.structs.replace(gpu, error=next(same_place, None))

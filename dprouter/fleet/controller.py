@@ -1,0 +1,331 @@
+"""The fleet's one writer. It takes in orders and reports, and carries out what `step` decides."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from dprouter.config import Config
+from dprouter.config.discover import Discover
+from dprouter.diagnosis.catalog import Reaction, finding_for, xid_reaction
+from dprouter.diagnosis.finding import Finding
+from dprouter.engine.endpoint import Endpoint
+from dprouter.engine.launcher import Launcher
+from dprouter.engine.postmortem import Deaths
+from dprouter.engine.spec import ReplicaSpec
+from dprouter.fleet import reconcile
+from dprouter.fleet.allocator import Machine, as_if_idle, booked, uuids
+from dprouter.fleet.claims import Claims, nvml_finding
+from dprouter.fleet.discovery import Discovery
+from dprouter.fleet.plan import Plan
+from dprouter.fleet.reconcile import (
+    Action,
+    Add,
+    Drain,
+    Finish,
+    Launch,
+    RollBack,
+    Stall,
+    Start,
+    Update,
+)
+from dprouter.fleet.replica import Replica, State
+from dprouter.fleet.state import FleetState
+from dprouter.fleet.supervisor import Supervisor
+from dprouter.gpus.events import GpuMonitor, Xid
+from dprouter.gpus.inventory import Inventory
+from dprouter.routing.policies import POLICIES
+from dprouter.routing.pool import Pool
+
+log = logging.getLogger("dprouter")
+
+_TICK = 0.25  # seconds between steps, while some replica waits for the clock
+_LONGEST_POLL = 15.0  # for a free card
+_POLLED_IN_FULL = 32
+_EXPLAIN_AGAIN_AFTER = 300.0
+
+
+class Fleet:
+    def __init__(self, plan: Plan, inventory: Inventory, launcher: Launcher) -> None:
+        self.state = FleetState(plan, Machine(inventory))
+        self.launcher = launcher
+        self.claims = Claims(inventory)
+        self.monitor = GpuMonitor()
+        self.discovery = Discovery(self._found)
+        self.pools: dict[str, Pool[Endpoint]] = {}
+        self.replicas: dict[str, Replica] = {}  # of two with one id, the one that serves
+        self.deaths: defaultdict[str, Deaths] = defaultdict(Deaths)  # by model
+        self._supervisors: dict[Replica, Supervisor] = {}
+        self._configured: Plan | None = None
+        self._explained: dict[tuple[str, str], float] = {}  # failures, and when
+        self._is_due = False
+        self._changed = asyncio.Event()
+        self._needs_a_reading = asyncio.Event()
+        self.settle()
+
+    @property
+    def config(self) -> Config:
+        return self.state.plan.config
+
+    @property
+    def polling_stretch(self) -> float:
+        """A large fleet is polled less often, so that polling costs the same at any size."""
+        return max(len(self.replicas) / _POLLED_IN_FULL, 1)
+
+    # Orders
+
+    def reload(self, plan: Plan) -> int:
+        number = self.state.reload(plan, time.monotonic())
+        self.settle()
+        return number
+
+    def order(self, replica: Replica, *, restart: bool) -> None:
+        log.info("%s: %s", replica.id, "restarting" if restart else "draining")
+        if restart:
+            self.launcher.preflight.expect([])
+            self.state.order_restart(replica)
+        else:
+            self.state.order_drain(replica.id)
+        self.settle()
+
+    async def stop(self) -> None:
+        """Ask every engine to exit, and wait. Cancelling this kills them at once."""
+        self.state.is_stopping = True
+        try:
+            self.settle()
+            for supervisor in self._supervisors.values():
+                supervisor.drain(0)
+            await self.until(lambda: not self._supervisors)
+        finally:
+            await asyncio.gather(*(each.kill() for each in list(self._supervisors.values())))
+
+    # Reports
+
+    def record(self, change: Callable[[FleetState], None]) -> None:
+        change(self.state)
+        if not self._is_due:  # hundreds of URLs may answer together
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self.settle)
+
+    def ended(self, replica: Replica, failure: Finding | None, was_stable: bool) -> None:
+        del self._supervisors[replica]
+        if failure:
+            failure = self.explain(replica, failure)
+        self.state.ended(replica, failure, was_stable, time.monotonic())
+        if replica.state is State.FAILED and not replica.is_on_trial:
+            log.error("%s: failed, and is not restarted", replica.id)
+        self._needs_a_reading.set()
+        self.settle()  # at once, or requests might see a gap before its successor
+
+    def explain(self, replica: Replica, failure: Finding) -> Finding:
+        """Print a failure, and return it with its log's path."""
+        if (path := self.launcher.log_of(replica.id)).exists():
+            failure = msgspec.structs.replace(failure, log=str(path))
+        # Eight replicas with one fault, or one in a crash loop, get one explanation.
+        key, now = (failure.cause, failure.message), time.monotonic()
+        self._explained = {
+            k: t for k, t in self._explained.items() if now - t < _EXPLAIN_AGAIN_AFTER
+        }
+        if key in self._explained:
+            log.error("%s: %s, as above", replica.id, failure.cause)
+        else:
+            self._explained[key] = now
+            log.error("%s: %s", replica.id, failure)
+        return failure
+
+    def on_xid(self, event: Xid) -> None:
+        reaction = xid_reaction(event.xid)
+        hit = [g for g in self.state.machine.inventory.gpus if event.uuid in (g.uuid, g.mig_parent)]
+        if reaction is None or not hit:
+            return
+        fatal = reaction is Reaction.RETIRE_GPU
+        failure = finding_for(
+            "gpu-hardware" if fatal else "engine-crash",
+            f"The driver reported Xid {event.xid} on GPU {hit[0].index}.",
+            f"Xid {event.xid} on {event.uuid}",
+        )
+        if fatal:
+            log.error("GPU %d is out of service after Xid %d", hit[0].index, event.xid)
+            self.state.cordon(hit, failure)
+        for replica, supervisor in self._supervisors.items():
+            # One MIG instance's fault is no reason to restart its neighbours.
+            if event.uuid in uuids(replica.gpus) | {g.mig_parent for g in replica.gpus if fatal}:
+                supervisor.interrupt(failure)
+
+    def _found(self, source: Discover, urls: Sequence[str]) -> None:
+        if self.state.discovered.get(source) != urls:
+            self.state.discovered[source] = urls
+            self.settle()
+
+    # The loop
+
+    def settle(self) -> None:
+        """Step until there is nothing to do before the next event."""
+        self._is_due = False
+        self._configure()
+        while actions := reconcile.step(self.state, now := time.monotonic()):
+            for action in actions:
+                if not (isinstance(action, Launch) and self._lost_its_cards(action)):
+                    reconcile.apply(self.state, action, now)
+                    self._carry_out(action)
+        self._publish()
+
+    async def keep_time(self) -> None:
+        """Back-offs and patience run out with no event."""
+        while True:
+            await asyncio.sleep(_TICK)
+            timed = (r.state in (State.BACKOFF, State.WAITING) for r in self.state.replicas)
+            if self.state.is_rolling_out or any(timed):
+                self.settle()
+
+    async def watch_cards(self) -> None:
+        """Read the GPUs while an auto-placed replica waits for one, less often as time goes on."""
+        pause = 1.0
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._needs_a_reading.wait(), pause)
+            pause = 0.5 if self._needs_a_reading.is_set() else min(pause * 1.2, _LONGEST_POLL)
+            self._needs_a_reading.clear()
+            if any(self._awaits_a_card(replica) for replica in self.state.replicas):
+                self._blame_nvml(await self._read_cards())
+                self.settle()
+
+    def _blame_nvml(self, inventory: Inventory) -> None:
+        if fault := nvml_finding(inventory):
+            for replica in filter(self._awaits_a_card, self.state.replicas):
+                if not replica.last_failure or replica.last_failure.cause != fault.cause:
+                    self.state.obstructed(replica, self.explain(replica, fault))
+
+    async def idle_machine(self) -> tuple[Inventory, set[str]]:
+        """What a new plan has to work with: the GPUs with our engines gone, and others' claims."""
+        await self._read_cards()
+        machine = self.state.machine
+        return as_if_idle(machine.inventory, self.claims.held), machine.foreign
+
+    async def _read_cards(self) -> Inventory:
+        """A reading that fails is returned, but not kept."""
+        machine, began = self.state.machine, time.monotonic()
+        inventory = await self.claims.read()
+        if not inventory.error or machine.inventory.error:
+            machine.inventory, machine.read_at = inventory, began
+        machine.foreign = self.claims.foreign(machine.inventory)
+        return inventory
+
+    def _awaits_a_card(self, replica: Replica) -> bool:
+        return replica.spec.slot.floating and replica.prepared_at is not None and not replica.slot
+
+    def _lost_its_cards(self, launch: Launch) -> bool:
+        """Another dprouter may have been quicker."""
+        wanted = uuids(launch.slot.gpus)
+        self.claims.hold(self.claims.held | wanted)
+        lost = wanted - self.claims.held if launch.slot.floating else set()
+        self.state.machine.foreign |= lost
+        return bool(lost)
+
+    def _carry_out(self, action: Action) -> None:
+        match action:
+            case Add(spec):
+                self.pools.setdefault(spec.entry.name, Pool(POLICIES[spec.entry.policy]))
+                if spec.entry.discover:
+                    log.info("%s: found at %s", self.state.replicas[-1].id, spec.url)
+                elif not spec.url:
+                    unlaunched = [r.spec for r in self.state.replicas if not r.slot]
+                    self.launcher.preflight.expect(unlaunched)
+            case Update(replica, spec) if backend := replica.backend:
+                limit = spec.entry.max_concurrency
+                backend.capacity = dataclasses.replace(backend.capacity, max_concurrency=limit)
+            case Start(replica):
+                pool = self.pools[replica.spec.entry.name]
+                self._supervisors[replica] = Supervisor(replica, pool, self)
+            case Launch(replica, slot):
+                self._supervisors[replica].launch(slot)
+            case Drain(replica, for_good) if supervisor := self._supervisors.get(replica):
+                if (
+                    for_good
+                    and (replica.backend or replica.spec.url)
+                    and not self.state.is_stopping
+                ):
+                    is_replaced = sum(r.id == replica.id for r in self.state.replicas) > 1
+                    log.info("%s: %s", replica.id, "being replaced" if is_replaced else "leaving")
+                supervisor.drain(self.config.timeouts.drain)
+            case RollBack(failure):
+                log.error("The reload is being undone, apart from its keys: %s", failure)
+                self._configure()
+            case Stall():
+                log.error("An old replica can't start either. The rollback waits until it can.")
+            case Finish():
+                log.info(
+                    "The reload %s", "was undone" if self.state.progress.failure else "is done"
+                )
+
+    def _configure(self) -> None:
+        plan = self.state.plan
+        if plan is not self._configured:
+            self._configured = plan
+            self.launcher.preflight.waive = plan.config.waive
+            for entry in plan.config.models:
+                self.pools.setdefault(entry.name, Pool()).policy = POLICIES[entry.policy]
+
+    def _publish(self) -> None:
+        """Make everything outside the state agree with it."""
+        state = self.state
+        shown = {r.id: r for r in state.replicas}
+        shown |= {r.id: r for r in state.replicas if r.is_serving}
+        self.replicas = {id: shown[id] for id in self.replicas if id in shown} | shown
+        for replica in state.replicas:
+            if replica.backend:
+                replica.backend.ready = replica.state is State.READY
+            if self._awaits_a_card(replica) and state.machine.read_at < (replica.prepared_at or 0):
+                self._needs_a_reading.set()
+        reserved = (uuids(r.reserved) & self.claims.held for r in state.replicas if r.reserved)
+        self.claims.hold(set(booked(state.replicas)).union(*reserved))
+        plans = filter(None, (state.plan, state.fallback))
+        sources = {spec.entry.discover for plan in plans for spec in plan.templates}
+        self.discovery.follow(set(filter(None, sources)))
+        state.discovered = {s: urls for s, urls in state.discovered.items() if s in sources}
+        in_use = {entry.name for entry in self.config.models}
+        for name in self.pools.keys() - in_use - {r.spec.entry.name for r in state.replicas}:
+            del self.pools[name]
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    # Questions
+
+    def replicas_of(self, name: str) -> list[Replica]:
+        return [r for r in self.replicas.values() if r.spec.entry.name == name]
+
+    @property
+    def can_serve(self) -> bool:
+        return any(r.state is State.READY for r in self.state.replicas)
+
+    @property
+    def has_finished_starting(self) -> bool:
+        return all(r.state is not State.STARTING for r in self.state.replicas)
+
+    def expects_to_serve(
+        self, name: str, accepts: Callable[[ReplicaSpec], bool] | None = None
+    ) -> bool:
+        """Whether requests should wait. Before the first start they don't: it can take an hour."""
+        if name not in self.pools or not self.pools[name].has_served:
+            return False
+        coming = self.state.coming(time.monotonic())
+        return any(s.entry.name == name and (accepts is None or accepts(s)) for s in coming)
+
+    def why_unavailable(self, name: str) -> str:
+        def describe(replica: Replica) -> str:
+            after = f" after {replica.last_failure.cause}" if replica.last_failure else ""
+            return f"{replica.id} is {replica.state}{after}"
+
+        reasons = ", ".join(map(describe, self.replicas_of(name)[:16])) or "it has none"
+        return f"No replica of {name} is ready: {reasons}."
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()

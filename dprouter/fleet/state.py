@@ -1,0 +1,241 @@
+"""All that the fleet knows, and how an order, a report or an action changes it. No I/O."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from dprouter.config.discover import Discover
+from dprouter.diagnosis.catalog import Reaction, reaction_to
+from dprouter.diagnosis.finding import Finding
+from dprouter.engine.spec import ReplicaSpec
+from dprouter.fleet.allocator import Machine, uuids
+from dprouter.fleet.plan import Plan
+from dprouter.fleet.replica import PATIENCE, TRANSITIONS, Event, Replica, State
+from dprouter.gpus.inventory import Gpu
+from dprouter.gpus.placement import Slot
+
+MAX_FAILURES = 5  # in a row, before one that has never served is given up on
+_FIRST_BACKOFF = 0.5
+_LONGEST_BACKOFF = 16.0
+
+
+@dataclass
+class Progress:
+    """Plans are numbered as they come."""
+
+    wanted: int = 1
+    finished: int = 1
+    failure: Finding | None = None  # what undid the last one
+
+
+@dataclass
+class FleetState:
+    plan: Plan
+    machine: Machine
+    replicas: list[Replica] = field(default_factory=list)  # oldest first
+    discovered: dict[Discover, Sequence[str]] = field(default_factory=dict)
+    drained: set[str] = field(default_factory=set)  # ids, by an operator's order
+    progress: Progress = field(default_factory=Progress)
+    fallback: Plan | None = None  # the last plan that was whole, while a reload is under way
+    undone_by: Finding | None = None  # while a reload is being rolled back
+    reloaded_at: float = 0.0
+    has_served: bool = False
+    is_stopping: bool = False
+    _proven: list[object] = field(default_factory=list)  # identities, for a rollback
+    _discoveries: Counter[str] = field(default_factory=Counter)
+    _vanished: list[tuple[ReplicaSpec, float]] = field(default_factory=list)
+
+    # Orders
+
+    def reload(self, plan: Plan, now: float) -> int:
+        self.fallback, self.plan, self.undone_by = self.fallback or self.plan, plan, None
+        for replica in self.replicas:
+            replica.restart_is_due |= self.deserves_another_try(replica)
+            if replica.is_on_trial:  # only what fails from now on undoes this reload
+                replica.failures = 0
+        self.reloaded_at = now
+        self.progress.wanted += 1
+        return self.progress.wanted
+
+    def order_drain(self, id: str) -> None:
+        self.drained.add(id)
+        for replica in self.replicas:
+            replica.restart_is_due &= replica.id != id
+
+    def order_restart(self, replica: Replica) -> None:
+        """Its cards go back into service, and so do any that the config doesn't name."""
+        self.drained.discard(replica.id)
+        replica.restart_is_due = True
+        cordoned = self.machine.cordoned
+        for uuid in uuids(replica.last_gpus) | (cordoned.keys() - self.plan.pinned):
+            cordoned.pop(uuid, None)
+
+    def cordon(self, gpus: Sequence[Gpu], failure: Finding) -> None:
+        """If one of the cards is out of service already, the fault was that one's."""
+        if not self.machine.fault_among(gpus):
+            self.machine.cordoned |= dict.fromkeys(uuids(gpus), failure)
+
+    # Reports, from a replica's supervisor
+
+    def prepared(self, replica: Replica, now: float) -> None:
+        replica.prepared_at = now
+
+    def obstructed(self, replica: Replica, obstacle: Finding) -> None:
+        replica.last_failure, replica.is_down = obstacle, True
+
+    def launched(self, replica: Replica) -> None:
+        replica.tell(Event.LAUNCHED)
+
+    def checked(self, replica: Replica, is_well: bool) -> None:
+        replica.tell(Event.ANSWERED if is_well else Event.MISSED_CHECK)
+        self.has_served = replica.is_proven = True
+        replica.is_down = replica.is_stuck = replica.is_on_trial = replica.is_replacing = False
+        if not replica.spec.url and replica.spec.identity not in self._proven:
+            self._proven.append(replica.spec.identity)
+
+    def ended(
+        self, replica: Replica, failure: Finding | None, was_stable: bool, now: float
+    ) -> None:
+        """Its engine is gone. There is no `failure` if it was asked to go."""
+        was_serving = replica.is_serving
+        if was_serving:
+            replica.awaited_since = now
+        replica.reserved = replica.slot.gpus if replica.slot else replica.reserved
+        replica.slot = replica.prepared_at = None
+        if failure is None:
+            replica.tell(Event.STOPPED)
+            return
+        replica.last_failure, replica.is_down = failure, True
+        replica.failures = 1 if was_stable else replica.failures + 1
+        backoff = _FIRST_BACKOFF * 2 ** min(replica.failures - 1, 16)
+        replica.retry_at = now + min(backoff, _LONGEST_BACKOFF)
+
+        reaction = reaction_to(failure.cause)
+        is_broken = reaction is Reaction.RETIRE_GPU and bool(replica.last_gpus)
+        if is_broken:
+            self.cordon(replica.last_gpus, failure)
+        # What ends a serving engine may have been one request; what ends a start will end the next.
+        is_config_fault = reaction is Reaction.GIVE_UP or failure.cause == "gpu-out-of-memory"
+        is_futile = replica.failures >= MAX_FAILURES or (is_config_fault and not was_serving)
+        needs_a_reset = is_broken and not replica.spec.slot.floating
+        may_stick = not (replica.spec.url or replica.state is State.DRAINING)
+        replica.is_stuck = (is_futile or needs_a_reset) and may_stick
+        gives_up = needs_a_reset or (replica.is_stuck and not replica.is_proven)
+        replica.tell(Event.GAVE_UP if gives_up else Event.CRASHED)
+
+    # Actions, which `reconcile.step` chooses
+
+    def add(self, spec: ReplicaSpec, predecessor: Replica | None, now: float) -> None:
+        if spec.entry.discover:
+            # Ids are not used again, or one pod's metrics and responses would pass to another.
+            self._discoveries[stem := spec.id] += 1
+            spec = dataclasses.replace(spec, id=f"{stem}{self._discoveries[stem] - 1}")
+        replica = Replica(spec, last_gpus=spec.slot.gpus, awaited_since=now)
+        # A card that is known to be broken says nothing about the new config.
+        is_doomed = not spec.slot.floating and (
+            self.machine.fault_among(spec.slot.gpus) or any(gpu.error for gpu in spec.slot.gpus)
+        )
+        replica.is_on_trial = self.is_rolling_out and not (spec.url or is_doomed)
+        replica.is_proven = self.is_rolling_out and spec.identity in self._proven
+        replica.last_failure = self.undone_by
+        if predecessor:
+            replica.restarts, replica.adapters = predecessor.restarts, predecessor.adapters
+            replica.reserved = predecessor.reserved
+        self.replicas.append(replica)
+
+    def update(self, replica: Replica, spec: ReplicaSpec) -> None:
+        replica.spec = spec
+
+    def start(self, replica: Replica, now: float) -> None:
+        if replica.restart_is_due:
+            replica.restarts["requested"] += 1
+            replica.failures, replica.awaited_since = 0, now
+            replica.restart_is_due = replica.is_down = replica.is_stuck = False
+        elif replica.state is State.BACKOFF and replica.last_failure:
+            replica.restarts[replica.last_failure.cause] += 1
+        replica.tell(Event.START)
+
+    def launch(self, replica: Replica, slot: Slot, replaces: bool) -> None:
+        replica.slot, replica.last_gpus, replica.reserved = slot, slot.gpus, ()
+        replica.is_replacing |= replaces
+
+    def take_turn(self, replica: Replica, gpus: tuple[Gpu, ...]) -> None:
+        replica.is_replacing, replica.reserved = True, gpus
+
+    def unreserve(self, replica: Replica) -> None:
+        replica.reserved = ()
+
+    def drain(self, replica: Replica, for_good: bool, now: float) -> None:
+        replica.is_leaving |= for_good
+        replica.is_down = replica.is_replacing = False
+        if replica.is_serving:
+            replica.awaited_since = now
+        if Event.DRAIN in TRANSITIONS[replica.state]:
+            replica.tell(Event.DRAIN)
+
+    def drop(self, replica: Replica, now: float) -> None:
+        self.replicas.remove(replica)
+        self._forget_orders()
+        for other in self.replicas:
+            if other.is_replacing:  # its wait for cards starts only now
+                other.awaited_since = now
+        if replica.spec.entry.discover:  # whatever took it away is likely to bring another
+            self._vanished = [pair for pair in self._vanished if pair[1] > now]
+            self._vanished.append((replica.as_last_seen, now + PATIENCE))
+
+    def roll_back(self, failure: Finding) -> None:
+        assert self.fallback is not None
+        self.plan, self.fallback, self.undone_by = self.fallback, None, failure
+
+    def publish_outcome(self) -> None:
+        self.progress.finished, self.progress.failure = self.progress.wanted, self.undone_by
+
+    def finish(self) -> None:
+        self.publish_outcome()
+        self.fallback = self.undone_by = None
+        self._forget_orders()
+        self._proven = [r.spec.identity for r in self.replicas if r.is_proven and not r.spec.url]
+        for replica in self.replicas:
+            replica.is_on_trial = replica.is_replacing = False
+
+    def _forget_orders(self) -> None:
+        """Not during a rollout, as a rollback may bring a drained replica back."""
+        if self.drained and not self.is_rolling_out:
+            self.drained &= {replica.id for replica in self.replicas}
+
+    # Questions
+
+    @property
+    def is_rolling_out(self) -> bool:
+        return bool(self.fallback or self.undone_by)
+
+    def deserves_another_try(self, replica: Replica) -> bool:
+        """At a reload, since the operator may have repaired something."""
+        is_left_alone = replica.id in self.drained or self.machine.fault_among(replica.last_gpus)
+        return replica.is_stuck and replica.is_at_rest and not is_left_alone
+
+    def coming(self, now: float) -> Iterable[ReplicaSpec]:
+        """What a request that waits has reason to wait for."""
+        yield from (spec for spec, until in self._vanished if until > now)
+        others_are_leaving = any(replica.is_leaving for replica in self.replicas)
+        for replica in self.replicas:
+            if replica.restart_is_due or replica.is_serving:
+                is_coming = True
+            elif replica.is_stuck or replica.state in (State.STOPPED, State.DRAINING):
+                is_coming = False
+            elif replica.state is State.WAITING or replica.spec.url:
+                is_next = replica.is_replacing and others_are_leaving
+                is_coming = is_next or now - replica.awaited_since < PATIENCE
+            else:
+                is_coming = True
+            if is_coming:
+                yield replica.as_last_seen
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether nothing has ever worked, and nothing will."""
+        all_failed = all(replica.state is State.FAILED for replica in self.replicas)
+        return bool(self.replicas) and all_failed and not self.has_served

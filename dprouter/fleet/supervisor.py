@@ -1,0 +1,203 @@
+"""One run of a replica's engine, from its download to its exit. It reports, and decides nothing."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from dprouter.diagnosis.catalog import finding_for
+from dprouter.diagnosis.finding import Finding, Problem
+from dprouter.engine.endpoint import Endpoint
+from dprouter.engine.probes import is_out_of_descriptors
+from dprouter.engine.remote import RemoteEngine
+from dprouter.engine.spec import ReplicaSpec
+from dprouter.fleet.hangs import HangWatch
+from dprouter.fleet.health import HealthWatch, OutlierWatch, Watched
+from dprouter.fleet.load import LoadWatch, measure_capacity
+from dprouter.fleet.replica import Engine, Replica, State
+from dprouter.gpus.placement import Slot
+from dprouter.routing.ledger import Backend
+from dprouter.routing.pool import Pool
+from dprouter.tasks import wait_first
+
+if TYPE_CHECKING:
+    from dprouter.fleet.controller import Fleet
+
+log = logging.getLogger("dprouter")
+
+# An engine that ran this long, or answered this many, was not in a crash loop.
+_STABLE_SECONDS = 60.0
+_STABLE_ANSWERS = 10
+_TIME_TO_REPORT = 0.05  # for the requests that were on an engine when it ended
+_TIME_TO_FREE_MEMORY = 10.0
+_ADAPTERS_INTERVAL = 15.0
+
+
+class Supervisor:
+    def __init__(self, replica: Replica, pool: Pool[Endpoint], fleet: Fleet) -> None:
+        self._replica, self._pool, self._fleet = replica, pool, fleet
+        loop = asyncio.get_running_loop()
+        self._slot: asyncio.Future[Slot] = loop.create_future()
+        self._interruption: asyncio.Future[Finding] = loop.create_future()
+        self._deadline: float | None = None  # for its requests, once it is to stop
+        self._is_draining = asyncio.Event()
+        self._is_stopping = self._was_stable = False
+        self._doubts: set[str] = set()
+        self._task = asyncio.create_task(self._supervise())
+
+    def launch(self, slot: Slot) -> None:
+        if not self._slot.done():
+            self._slot.set_result(slot)
+
+    def drain(self, seconds: float) -> None:
+        """Let its requests finish for so long, then ask the engine to exit."""
+        self._deadline = time.monotonic() + seconds
+        self._is_draining.set()
+
+    def interrupt(self, failure: Finding) -> None:
+        """End the running engine, for a reason that it can't see itself."""
+        if self._replica.engine and not self._interruption.done():
+            self._interruption.set_result(failure)
+
+    async def kill(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _supervise(self) -> None:
+        failure = None
+        try:
+            await wait_first(self._run(), self._stop_when_drained())
+        except Problem as problem:
+            failure = None if self._is_stopping else problem.finding
+        except Exception as error:  # a replica must never be left without an ending
+            self._was_stable |= is_out_of_descriptors(error)  # our trouble, not the engine's
+            if not isinstance(error, OSError):
+                log.exception("%s: a bug in dprouter", self._replica.id)
+            failure = finding_for("unknown", "The engine could not be run.", repr(error))
+        self._replica.engine = None
+        self._fleet.ended(self._replica, failure, self._was_stable)
+
+    async def _stop_when_drained(self) -> None:
+        await self._is_draining.wait()
+        replica = self._replica
+        while (backend := replica.backend) and time.monotonic() < (self._deadline or 0):
+            if not (backend.leases or backend.target.postmortem.is_in_doubt):
+                break
+            await asyncio.sleep(0.05)
+        if "ended" in self._doubts:  # it died first, and that is what `_run` will raise
+            await asyncio.Future()
+        self._is_stopping = True
+        if replica.engine:
+            await replica.engine.stop()
+
+    async def _run(self) -> None:
+        replica, fleet, began = self._replica, self._fleet, time.monotonic()
+        model = "" if replica.spec.url else await fleet.launcher.prepare(replica.spec)
+        fleet.record(lambda state: state.prepared(replica, time.monotonic()))
+        slot = await self._slot
+        async with self._engine(dataclasses.replace(replica.spec, slot=slot), model) as engine:
+            replica.engine = engine
+            fleet.record(lambda state: state.launched(replica))
+            await wait_first(engine.start(fleet.config.timeouts.start), self._raise_interruption())
+            log.info("%s: ready after %.1f s", replica.id, time.monotonic() - began)
+            await self._serve(engine)
+
+    @contextlib.asynccontextmanager
+    async def _engine(self, spec: ReplicaSpec, model: str) -> AsyncIterator[Engine]:
+        if spec.url:
+            yield RemoteEngine(spec)
+            return
+        if spec.where != self._replica.spec.where:
+            log.info("%s: takes %s", spec.id, spec.where)
+        spec = await self._until_there_is_memory(spec, model)
+        async with self._fleet.launcher.launched(spec, model, self._fleet.claims.read) as engine:
+            yield engine
+
+    async def _until_there_is_memory(self, spec: ReplicaSpec, model: str) -> ReplicaSpec:
+        """A dead engine's memory takes a while to come back, so a restart waits for it."""
+        replica, fleet, began, told = self._replica, self._fleet, time.monotonic(), False
+        follows_another = replica.is_proven or replica.is_replacing or replica.failures
+        while True:
+            if fault := fleet.state.machine.fault_among(spec.slot.gpus):
+                raise Problem(fault)
+            slot, findings = await fleet.claims.inspect(spec)
+            spec = dataclasses.replace(spec, slot=slot)
+            findings = await fleet.launcher.check(spec, model, findings)
+            error = next((finding for finding in findings if finding.severity == "error"), None)
+            if not (follows_another and error and error.cause == "gpu-memory-taken"):
+                fleet.launcher.preflight.enforce(findings)
+                return spec
+            waited = time.monotonic() - began
+            if waited > _TIME_TO_FREE_MEMORY and not told:
+                self._report_obstacle(error)
+                told = True
+            await asyncio.sleep(min(0.5 + waited / 10, 15))
+
+    def _report_obstacle(self, obstacle: Finding) -> None:
+        explained = self._fleet.explain(self._replica, obstacle)
+        self._fleet.record(lambda state: state.obstructed(self._replica, explained))
+
+    async def _serve(self, engine: Engine) -> None:
+        """Raise what ends the engine."""
+        replica, endpoint, since = self._replica, engine.probes.endpoint, time.monotonic()
+        capacity = await measure_capacity(replica.spec, engine.probes)
+        replica.adapters = await engine.probes.adapters() or frozenset()
+        backend = replica.backend = Backend(replica.id, endpoint, capacity, ready=False)
+        backend.replicas = max(endpoint.box.replicas, 1) if endpoint.box else 1
+        replica.seen_as = endpoint.spec
+        self._pool.add(backend, asyncio.get_running_loop().time())
+        self._report_health()
+
+        watched = Watched(engine, backend, self._pool, self._fleet, self._doubt)
+        watches = [
+            kind(watched).run() for kind in (HealthWatch, OutlierWatch, HangWatch, LoadWatch)
+        ]
+        failure = None
+        try:
+            await wait_first(
+                self._raise_interruption(), engine.watch(), *watches, self._follow_adapters(engine)
+            )
+        except Problem as problem:
+            failure = None if self._is_stopping else problem.finding
+        finally:
+            self._doubt("ended", True)  # no new requests while its process is cleared away
+            self._pool.remove(backend)
+            replica.backend = None
+            is_old = time.monotonic() - since > _STABLE_SECONDS
+            self._was_stable = is_old or backend.answered >= _STABLE_ANSWERS
+            try:
+                await asyncio.sleep(_TIME_TO_REPORT)
+            finally:
+                is_own_death = failure and not engine.ended_from_outside(failure)
+                history = None if replica.spec.url else self._fleet.deaths[replica.spec.entry.name]
+                blame = endpoint.postmortem.close(failure if is_own_death else None, history)
+        if failure:
+            raise Problem(msgspec.structs.replace(failure, message=failure.message + blame))
+
+    def _doubt(self, reason: str, holds: bool) -> None:
+        """While any reason holds, the replica is `suspect`."""
+        if holds != (reason in self._doubts):
+            self._doubts ^= {reason}
+            self._report_health()
+
+    def _report_health(self) -> None:
+        replica = self._replica
+        self._fleet.record(lambda state: state.checked(replica, is_well=not self._doubts))
+        if replica.backend:
+            replica.backend.ready = replica.state is State.READY
+
+    async def _follow_adapters(self, engine: Engine) -> None:
+        while True:
+            await asyncio.sleep(_ADAPTERS_INTERVAL * self._fleet.polling_stretch)
+            if (listed := await engine.probes.adapters()) is not None:
+                self._replica.adapters = listed
+
+    async def _raise_interruption(self) -> None:
+        raise Problem(await asyncio.shield(self._interruption))
