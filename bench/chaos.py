@@ -1,4 +1,4 @@
-"""Send requests through dprouter while its engines are killed, frozen and replaced.
+"""Send requests through dprouter while its engines are killed, frozen, sickened and replaced.
 
 Every answer that a client waited for is checked word for word. The seed fixes the requests and the
 order of the faults; which requests a fault hits is up to the machine.
@@ -32,7 +32,9 @@ PATIENCE = 120  # seconds, for one answer
 SIGNALS = {"SIGKILL": signal.SIGKILL, "SIGSTOP": signal.SIGSTOP}
 ON_A_PROCESS = [f"{name} {whom}" for name in SIGNALS for whom in ("server", "child")]
 ON_THE_WIRE = ["reset", "half_event", "error"]
-FAULTS = [*ON_A_PROCESS, *ON_THE_WIRE, "reload", "clients leave"]
+RELOADS = ["reload", "reload twice", "bad reload"]
+FAULTS = [*ON_A_PROCESS, *ON_THE_WIRE, *RELOADS, "sick", "outage", "pause", "clients leave"]
+_SICKNESS, _OUTAGE, _PAUSE = 2, 1.5, 4  # seconds; the pause is longer than `timeouts.hang`
 WHOLE, ERROR, TRUNCATED, WRONG = VERDICTS = "whole", "error", "silently truncated", "wrong"
 _BURST = 4  # streams that a fault on the wire breaks, at most
 
@@ -100,8 +102,9 @@ class Report:
     problems: list = field(default_factory=list)
 
 
-def config(version):
-    model = standin("--core", "--delay", 0.01, replicas=REPLICAS, env={"VERSION": str(version)})
+def config(folder, version, *flags):
+    flags = "--core", "--delay", 0.01, "--crash-while", folder / "outage", *flags
+    model = standin(*flags, replicas=REPLICAS, env={"VERSION": str(version)})
     return {"models": [model], "timeouts": {"hang": 3}}
 
 
@@ -110,7 +113,7 @@ class Chaos:
         self.gateway, self.seed, self.report = gateway, seed, Report()
         self.dice = random.Random(seed)  # for the choices that depend on timing
         self.version = 0
-        self.open_requests = set()
+        self.open_requests, self.lasting = set(), None
         self.doomed = set()  # the processes of every engine that got a signal
 
     async def storm(self, requests, faults):
@@ -118,6 +121,7 @@ class Chaos:
         kinds = dice.sample([FAULTS[n % len(FAULTS)] for n in range(faults)], faults)
         due = deque((requests * (n + 1) // (faults + 2), kind) for n, kind in enumerate(kinds))
         async with client() as session, asyncio.TaskGroup() as group:
+            self.group = group
             for number in range(requests):
                 while len(self.open_requests) >= CLIENTS:
                     await asyncio.wait(self.open_requests, return_when=asyncio.FIRST_COMPLETED)
@@ -138,7 +142,11 @@ class Chaos:
 
     async def strike(self, kind):
         """Return False if there is nothing to hit just now."""
-        if kind == "reload":
+        if kind in ("sick", "outage", "pause", "reload twice", "bad reload"):
+            if self.lasting and not self.lasting.done():
+                return False
+            self.lasting = self.group.create_task(getattr(self, kind.replace(" ", "_"))())
+        elif kind == "reload":
             self.reload()
         elif kind == "clients leave":
             for request in self.dice.sample([*self.open_requests], len(self.open_requests) // 2):
@@ -165,20 +173,60 @@ class Chaos:
             self.doomed.update(processes.values())
         return True
 
-    def reload(self):
+    async def sick(self):
+        """One engine passes its health checks and refuses every request."""
+        with contextlib.suppress(psutil.NoSuchProcess, httpx.TransportError, StopIteration):
+            replicas = await asyncio.to_thread(self.gateway.replicas)
+            pids = [r["pid"] for r in replicas if r["state"] == "ready"]
+            engine = Standin(next(pid for pid in pids if all(p.pid != pid for p in self.doomed)))
+            await asyncio.to_thread(engine.set, refuses=self.dice.choice([401, 404, 429, 500, 503]))
+            await asyncio.sleep(_SICKNESS)
+            await asyncio.to_thread(engine.set, refuses=None)
+
+    async def outage(self):
+        """Every engine dies, and for a while none can start."""
+        (away := self.gateway.folder / "outage").write_text("OSError: Stale file handle")
+        for replica in await asyncio.to_thread(self.gateway.replicas):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if replica["pid"]:
+                    psutil.Process(replica["pid"]).kill()
+        await asyncio.sleep(_OUTAGE)
+        away.unlink()
+
+    async def pause(self):
+        self.gateway.process.send_signal(signal.SIGSTOP)
+        await asyncio.sleep(_PAUSE)
+        self.gateway.process.send_signal(signal.SIGCONT)
+
+    async def reload_twice(self):
+        self.reload()
+        await asyncio.sleep(self.dice.uniform(0.3, 2))
+        self.reload()
+
+    async def bad_reload(self):
+        self.reload("--crash-while", self.gateway.config)  # a file that is always there
+
+    def reload(self, *flags):
         self.version += 1
-        self.gateway.write_config(config(self.version))
+        self.gateway.write_config(config(self.gateway.folder, self.version, *flags))
         self.gateway.process.send_signal(signal.SIGHUP)
 
     def engines(self):
         return [Standin(replica["pid"]) for replica in self.gateway.replicas()]
 
     def has_settled(self):
+        """Return the version that all replicas run. A reload may have been undone."""
         with contextlib.suppress(psutil.NoSuchProcess, httpx.TransportError, StopIteration):
-            return self.gateway.states() == ["ready"] * REPLICAS and all(
-                engine.process not in self.doomed and engine["env"]["VERSION"] == str(self.version)
-                for engine in self.engines()
-            )
+            rollout = self.gateway.get("/admin/status").json()["rollout"]
+            if (
+                rollout["finished"] < rollout["wanted"]
+                or self.gateway.states() != ["ready"] * REPLICAS
+            ):
+                return None
+            if self.doomed.isdisjoint(engine.process for engine in self.engines()):
+                versions = {engine["env"]["VERSION"] for engine in self.engines()}
+                return versions.pop() if len(versions) == 1 else None
+        return None
 
     def expect(self, what, condition):
         try:
@@ -195,11 +243,11 @@ class Chaos:
         self.report.failed_attempts = failed_attempts(gateway)
         self.expect("the ledger is at zero", gateway.is_idle)
         self.expect("the queue is empty", lambda: not queued(gateway))
-        self.expect("every replica is ready, on the last config", self.has_settled)
+        self.expect("every replica is ready, on one config", self.has_settled)
         self.expect("no engine has work", lambda: not any(e["active"] for e in self.engines()))
         self.expect("no process is left over", lambda: len(gateway.descendants()) == processes)
         self.reload()  # the kept-alive connections go with their engines
-        self.expect("a last rollout ends", self.has_settled)
+        self.expect("a last rollout ends", lambda: self.has_settled() == str(self.version))
         self.expect("no descriptor is left over", lambda: process.num_fds() <= descriptors)
 
         everything = [*gateway.descendants(), *self.doomed]
@@ -226,7 +274,7 @@ def fewest_descriptors(process):
 
 
 def run(folder, seed, requests, faults):
-    with contextlib.closing(Gateway(folder / "gateway", config(0))) as gateway:
+    with contextlib.closing(Gateway(folder / "gateway", config(folder / "gateway", 0))) as gateway:
         return Chaos(gateway.ready(), seed).run(requests, faults)
 
 

@@ -5,11 +5,11 @@ from tests.support.gateway import HELLO, http
 
 
 def test_no_answer_is_lost_under_one_fault_of_each_kind(tmp_path):
-    report = chaos.run(tmp_path, seed=0, requests=800, faults=len(chaos.FAULTS))
+    report = chaos.run(tmp_path, seed=0, requests=2500, faults=len(chaos.FAULTS))
     assert report.problems == []
     assert report.faults.keys() == set(chaos.FAULTS)
     assert report.answers.keys() == {chaos.WHOLE, "client left"}
-    assert report.answers[chaos.WHOLE] >= 800 - chaos.CLIENTS
+    assert report.answers[chaos.WHOLE] >= 2500 - chaos.CLIENTS
     assert report.failed_attempts > 0
 
 
