@@ -14,12 +14,16 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from dprouter.config import ModelEntry
+from dprouter.engine.hub import weights
 from dprouter.engine.hub.fetching import fetch_model
 from dprouter.engine.hub.files import gguf_shards, whole_model
 from dprouter.engine.hub.messages import (
     ModelUnavailable,
     Order,
 )
+from dprouter.engine.profile import Profile
+from dprouter.engine.spec import ReplicaSpec
 
 BASE = ["config.json", "tokenizer.json"]
 MODEL = [*BASE, "model.safetensors"]
@@ -315,3 +319,26 @@ async def test_without_the_modelscope_package_the_engine_gets_the_id(hub, caplog
     path = f"{tmp_path}{os.pathsep}{hub.env['PYTHONPATH']}"
     assert await hub.fetch(hub="modelscope", PYTHONPATH=path) == "org/m"
     assert "pip install modelscope" in warnings(caplog)
+
+
+async def test_a_download_that_failed_with_nobody_waiting_is_tried_again(monkeypatch):
+    outcomes, may_end = [RuntimeError("the hub is away"), "/the/model"], asyncio.Event()
+
+    async def fetch(*order, **options):
+        await may_end.wait()
+        if isinstance(outcome := outcomes.pop(0), Exception):
+            raise outcome
+        return outcome
+
+    monkeypatch.setattr(weights, "fetch_model", fetch)
+    spec, downloads = (
+        ReplicaSpec("m-0", ModelEntry(model="org/m"), Profile.generic()),
+        weights.Weights(),
+    )
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(downloads.locate(spec), 0.01)
+    may_end.set()
+    while len(outcomes) > 1:
+        await asyncio.sleep(0)
+    await asyncio.sleep(0)
+    assert await downloads.locate(spec) == "/the/model"
