@@ -78,7 +78,7 @@ class Sessions:
 
     def longest_hold(self, demand: Demand, backends: Iterable[Backend[Any]]) -> float:
         """For how many seconds it may go only where it `fits`."""
-        if not (_is_long(demand) and self._are_reserved):
+        if not (_is_long(demand) and any(map(_come_back, self._returns.values()))):
             return 0.0
         holds = (
             min(
@@ -108,7 +108,7 @@ class Sessions:
             self._forget(last)
         turns = self._turns[backend]
         for turn in turns:
-            if turn.ended is None and self._are_reserved:  # an engine evicts nothing that is in use
+            if turn.ended is None:  # an engine evicts nothing that is in use
                 backend.remember(turn.demand)
         lease = Lease(backend, demand, now)
         if len(turns) < _MAX_TURNS * backend.replicas:
@@ -129,10 +129,6 @@ class Sessions:
         self._paused.append(turn)
         self._by_key |= dict.fromkeys(turn.keys, turn)
         self._totals.clear()
-
-    @property
-    def _are_reserved(self) -> bool:
-        return any(map(_come_back, self._returns.values()))
 
     def _reserved(self, backend: Backend[Any], weight: float) -> tuple[list[_Turn], float]:
         """The turns that a request of that weight must not evict, and their tokens."""
