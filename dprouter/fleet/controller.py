@@ -110,6 +110,7 @@ class Fleet:
 
     def record(self, change: Callable[[FleetState], None]) -> None:
         change(self.state)
+        self._needs_a_reading.set()  # a replica may have begun to wait for a card
         if not self._is_due:  # hundreds of URLs may answer together
             self._is_due = True
             asyncio.get_running_loop().call_soon(self.settle)
@@ -219,7 +220,7 @@ class Fleet:
         return inventory
 
     def _awaits_a_card(self, replica: Replica) -> bool:
-        return replica.spec.slot.floating and replica.prepared_at is not None and not replica.slot
+        return replica.spec.slot.floating and replica.needs_a_slot
 
     def _lost_its_cards(self, launch: Launch) -> bool:
         """Another dprouter may have been quicker."""
@@ -282,8 +283,6 @@ class Fleet:
         for replica in state.replicas:
             if replica.backend:
                 replica.backend.ready = replica.state is State.READY
-            if self._awaits_a_card(replica) and state.machine.read_at < (replica.prepared_at or 0):
-                self._needs_a_reading.set()
         reserved = (uuids(r.reserved) & self.claims.held for r in state.replicas if r.reserved)
         self.claims.hold(set(booked(state.replicas)).union(*reserved))
         plans = filter(None, (state.plan, state.fallback))

@@ -205,7 +205,7 @@ def step(state: FleetState, now: float) -> list[Action]:
         return actions
 
     rollout = _Rollout(state, difference)
-    waiting = [r for r in difference.kept if _needs_a_slot(r)]
+    waiting = [r for r in difference.kept if r.needs_a_slot]
     for replica in sorted(waiting, key=lambda r: (not rollout.predecessors(r), not r.reserved)):
         if actions := rollout.make_way_for(replica):
             return actions
@@ -222,6 +222,8 @@ def _upkeep(state: FleetState, difference: Difference, now: float) -> Iterator[A
             yield Start(replica)
         elif (is_drained or replica.restart_is_due) and replica.state not in _GOING:
             yield Drain(replica, for_good=False)
+        elif spec.url and replica.needs_a_slot:
+            yield Launch(replica, spec.slot, replaces=False)
         elif replica.reserved and _has_lost_its_claim(replica, difference, now):
             yield Unreserve(replica)
 
@@ -272,10 +274,6 @@ def _failed_trial(difference: Difference, now: float) -> Finding | None:
     return None
 
 
-def _needs_a_slot(replica: Replica) -> bool:
-    return replica.state is State.WAITING and replica.prepared_at is not None and not replica.slot
-
-
 def _unused_id(suggested: str, taken: set[str]) -> str:
     stem = suggested.rpartition("-")[0]
     ids = itertools.chain([suggested], (f"{stem}-{number}" for number in itertools.count()))
@@ -296,8 +294,6 @@ class _Rollout:
 
     def make_way_for(self, replica: Replica) -> list[Action]:
         spec, state = replica.spec, self._state
-        if spec.url:
-            return [Launch(replica, spec.slot, replaces=False)]
         if spec.slot.floating and state.machine.read_at < (replica.prepared_at or 0):
             return []  # that reading may still show its last engine
         must_go = self._must_go_first(replica)

@@ -117,6 +117,10 @@ class Replica:
         return Event.START in TRANSITIONS[self.state]
 
     @property
+    def needs_a_slot(self) -> bool:
+        return self.state is State.WAITING and self.prepared_at is not None and not self.slot
+
+    @property
     def as_last_seen(self) -> ReplicaSpec:
         return self.seen_as or self.spec
 

@@ -59,9 +59,10 @@ class Pool(Generic[Target]):
         self._compare_speeds(now)
         if self.queue.count:
             return None
-        candidates = self._candidates(demand)
         if self._longest_hold(demand):
             candidates = list(filter(self._has_slot, self._where_it_fits(demand, now)))
+        else:
+            candidates = self._candidates(demand)
         best = self.policy(demand, candidates, now) if candidates else None
         if best is None or self._must_wait(best, demand, now):
             return None
